@@ -1,0 +1,1 @@
+"""Pretrain language encoders with DeepSpeed."""

@@ -1,0 +1,1 @@
+"""Typed flags, their checks, and presets."""

@@ -1,0 +1,1 @@
+"""From text to batches: read, tokenise and cache, order, mask."""

@@ -1,0 +1,1 @@
+"""The experiment directory: its files, provenance, metrics and trackers."""

@@ -1,0 +1,100 @@
+"""Writes that a crash can't leave half done."""
+
+import ctypes
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+def sync(path: Path) -> None:
+    """Force a file's content, or a folder's entries, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        sync(path)
+
+
+def _partial_beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Replace `path` in one move."""
+    partial = _partial_beside(path)
+    try:
+        partial.write_bytes(content)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def write_json(path: Path, value: Any) -> None:
+    text = json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+    # A path that isn't UTF-8 holds lone surrogates, whose backslash form is also their JSON escape.
+    write_bytes(path, text.encode("utf-8", "backslashreplace"))
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+@contextmanager
+def replacing_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder to fill. It takes the place of `folder` only if the block succeeds."""
+    partial = _partial_beside(folder)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        sync_tree(partial)
+        if not folder.exists():
+            partial.rename(folder)
+        elif not _exchange(partial, folder):
+            previous = folder.with_name(f".{folder.name}.previous")
+            shutil.rmtree(previous, ignore_errors=True)
+            folder.rename(previous)
+            partial.rename(folder)
+            previous.rename(partial)
+        sync(folder.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one move. NFS and systems other than Linux can't."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    if rename is None:
+        return False
+    return bool(rename(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE) == 0)
+
+
+def remove_folder(folder: Path) -> None:
+    """Delete a folder so that no part of it is ever seen under its name."""
+    shutil.rmtree(folder.rename(_partial_beside(folder)), ignore_errors=True)
+
+
+def clear_leftovers(parent: Path, name: str = "*") -> None:
+    """Tidy up after writers that were killed. The caller must hold the lock that those writers held."""
+    for previous in parent.glob(f".{name}.previous"):
+        folder = previous.with_name(previous.name[1:].removesuffix(".previous"))
+        previous.rename(_partial_beside(folder) if folder.exists() else folder)
+    for partial in parent.glob(f".{name}.*partial"):
+        if partial.is_dir():
+            shutil.rmtree(partial, ignore_errors=True)
+        else:
+            partial.unlink(missing_ok=True)

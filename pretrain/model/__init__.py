@@ -1,0 +1,1 @@
+"""Architectures, packed attention, the masked-index head, export."""
