@@ -1,6 +1,8 @@
 """Writes that a crash can't leave half done."""
 
 import ctypes
+import glob
+import hashlib
 import json
 import os
 import shutil
@@ -28,13 +30,13 @@ def sync_tree(folder: Path) -> None:
         sync(path)
 
 
-def _partial_beside(path: Path) -> Path:
+def partial_beside(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
 def write_bytes(path: Path, content: bytes) -> None:
     """Replace `path` in one move."""
-    partial = _partial_beside(path)
+    partial = partial_beside(path)
     try:
         partial.write_bytes(content)
         sync(partial)
@@ -57,7 +59,7 @@ def read_json(path: Path) -> Any:
 @contextmanager
 def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder to fill. It takes the place of `folder` only if the block succeeds."""
-    partial = _partial_beside(folder)
+    partial = partial_beside(folder)
     partial.mkdir(parents=True)
     try:
         yield partial
@@ -85,16 +87,27 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def remove_folder(folder: Path) -> None:
     """Delete a folder so that no part of it is ever seen under its name."""
-    shutil.rmtree(folder.rename(_partial_beside(folder)), ignore_errors=True)
+    shutil.rmtree(folder.rename(partial_beside(folder)), ignore_errors=True)
 
 
-def clear_leftovers(parent: Path, name: str = "*") -> None:
+def clear_leftovers(parent: Path, name: str | None = None) -> None:
     """Tidy up after writers that were killed. The caller must hold the lock that those writers held."""
-    for previous in parent.glob(f".{name}.previous"):
+    pattern = glob.escape(name) if name else "*"
+    for previous in parent.glob(f".{pattern}.previous"):
         folder = previous.with_name(previous.name[1:].removesuffix(".previous"))
-        previous.rename(_partial_beside(folder) if folder.exists() else folder)
-    for partial in parent.glob(f".{name}.*partial"):
+        previous.rename(partial_beside(folder) if folder.exists() else folder)
+    for partial in parent.glob(f".{pattern}.{'?' * 8}.partial"):
         if partial.is_dir():
             shutil.rmtree(partial, ignore_errors=True)
         else:
             partial.unlink(missing_ok=True)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(*values: Any) -> str:
+    """A short name for some JSON values."""
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]

@@ -1,0 +1,93 @@
+"""Rules that span several flags."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pretrain.config.flags import DataFlags, Flags
+from pretrain.config.paths import split_sources
+from pretrain.errors import UsageError
+
+_EITHER_OR = (
+    ("num_iterations", "epochs"),
+    ("batch_size", "tokens_per_batch"),
+    ("global_batch_size", "tokens_per_batch"),
+    ("tokenizer", "new_tokenizer"),
+    ("init_from", "new_tokenizer"),
+)
+
+
+def architecture_names() -> list[str]:
+    """Found by file name, so that a flag is checked without importing torch."""
+    folder = Path(__file__).parents[1] / "model" / "architectures"
+    return sorted(path.stem for path in folder.glob("[!_]*.py"))
+
+
+def check_directories(flags: Flags) -> None:
+    if bool(flags.checkpoint_dir) == bool(flags.load_checkpoint_dir):
+        raise UsageError(
+            "Give exactly one of --checkpoint_dir DIR, to start a run under DIR, and --load_checkpoint_dir RUN, "
+            "to resume a run"
+        )
+    name = flags.run_name
+    if name and (os.sep in name or name.startswith(".") or len(os.fsencode(name)) > 200):
+        raise UsageError(f"--run_name {name} must be a short, plain folder name; its parent goes in --checkpoint_dir")
+    if flags.auto_resume and flags.checkpoint_dir and not name:
+        raise UsageError("--auto_resume needs --run_name NAME, by which it finds the run")
+
+
+def check_alternatives(given: Mapping[str, Any]) -> None:
+    for first, second in _EITHER_OR:
+        if given.get(first) is not None and given.get(second) is not None:
+            raise UsageError(f"--{first} and --{second} exclude each other; give only one")
+
+
+def check_flags(flags: Flags) -> None:
+    check_shares(flags.random_replace_prob, flags.unmask_replace_prob)
+    source_weights(flags)
+    if flags.arch not in architecture_names() and not (flags.init_from and flags.arch is None):
+        raise UsageError(f"--arch {flags.arch} is unknown; choose from {', '.join(architecture_names())}")
+    if not flags.init_from:
+        check_heads(flags.h_dim, flags.num_heads)
+    if flags.min_lr > flags.lr:
+        raise UsageError(f"--min_lr {flags.min_lr} is above --lr {flags.lr}; lower it")
+    if flags.warmup > 1 and not flags.warmup.is_integer():
+        raise UsageError(f"--warmup {flags.warmup} must be a whole number of steps, or a share of the run below 1")
+    if flags.epochs and flags.streaming:
+        raise UsageError("--epochs needs the corpus's size, which --streaming doesn't know; give --num_iterations")
+    if flags.patience and not flags.validation_interval:
+        raise UsageError("--patience counts validations, but --eval_every 0 turns them off; drop one of the two")
+
+
+def check_shares(random_replace_prob: float, unmask_replace_prob: float) -> None:
+    if random_replace_prob + unmask_replace_prob > 1 + 1e-9:
+        raise UsageError(
+            f"--random_replace_prob {random_replace_prob} and --unmask_replace_prob {unmask_replace_prob} are shares "
+            "of the chosen tokens, but add up to more than 1; lower one"
+        )
+
+
+def check_heads(h_dim: int, num_heads: int) -> None:
+    if h_dim % num_heads:
+        below = h_dim // num_heads * num_heads
+        nearest = " or ".join(str(size) for size in (below, below + num_heads) if size)
+        raise UsageError(f"--h_dim {h_dim} is not a multiple of --num_heads {num_heads}; try {nearest}")
+
+
+def source_weights(flags: DataFlags) -> list[float] | None:
+    """Each source's share of the tokens, or None when they mix by their sizes."""
+    if flags.dataset_weights is None:
+        return None
+    count = len(split_sources(flags.dataset))
+    try:
+        weights = [float(part) for part in flags.dataset_weights.split(",")]
+    except ValueError:
+        weights = []
+    if len(weights) != count or not all(0 < weight < math.inf for weight in weights):
+        raise UsageError(
+            f"--dataset_weights {flags.dataset_weights} must be one positive number for each source in --dataset, "
+            f"which names {count}; separate them with commas, as in 0.8,0.2"
+        )
+    return [weight / sum(weights) for weight in weights]

@@ -1,0 +1,120 @@
+"""Every training flag, declared once. Help, parsing, hparams.json, the resume rules and the docs follow from here."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pretrain.config.spec import SHARE, Resume, above, at_least, below_one, flag
+
+DEFAULT_DATASET = "Salesforce/wikitext"
+DEFAULT_DATASET_CONFIG = "wikitext-2-v1"
+
+_FREE, _PER_JOB, _BY_CONTENT, _SPLIT = Resume.FREE, Resume.PER_JOB, Resume.BY_CONTENT, Resume.SPLIT
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    """Run"""
+
+    checkpoint_dir: str | None = flag(None, "Start a run in a new directory under this one.", resume=_PER_JOB)
+    load_checkpoint_dir: str | None = flag(None, "Resume this run.", resume=_PER_JOB)
+    run_name: str | None = flag(None, "Name of the run's directory, in place of a time stamp.", resume=_PER_JOB)
+    auto_resume: bool = flag(False, "Continue the run called --run_name if it exists.", resume=_PER_JOB)
+    config: str | None = flag(None, "YAML or JSON file of flags; the command line overrides it.", resume=_PER_JOB)
+    seed: int = flag(42, "Decides the first weights, data order, masks and dropout.", at_least(0, up_to=2**63 - 1))
+    num_iterations: int = flag(10000, "Optimizer steps in the whole run.", at_least(1), _FREE)
+    epochs: float | None = flag(None, "Passes over the data, in place of --num_iterations.", above(0), _FREE)
+    log_every: int = flag(10, "Steps between rows of metrics.", at_least(1), _FREE)
+    checkpoint_every: int = flag(1000, "Steps between checkpoints.", at_least(1), _FREE)
+    checkpoint_minutes: float | None = flag(None, "Also save when this long has passed.", above(0), _FREE)
+    keep_checkpoints: int = flag(5, "How many of the newest checkpoints to keep; 0 keeps all.", at_least(0), _FREE)
+    trackers: str | None = flag(None, "Also log to mlflow, wandb or comet; separate with commas.", resume=_FREE)
+    local_rank: int = flag(-1, "Set by the launcher.", at_least(-1), _PER_JOB)
+
+
+@dataclass(frozen=True)
+class ReadingFlags:
+    """Corpus"""
+
+    dataset: str = flag(
+        DEFAULT_DATASET, "File, folder, glob, hub name or `sample`; separate several with commas.", resume=_BY_CONTENT
+    )
+    dataset_config: str | None = flag(
+        DEFAULT_DATASET_CONFIG, "Configuration of a hub data set; one for all, or one each.", resume=_BY_CONTENT
+    )
+    text_column: str | None = flag(None, "Column that holds the text; found if it is unambiguous.", resume=_BY_CONTENT)
+    encoding: str | None = flag(None, "Encoding of text files; found if it is unambiguous.", resume=_BY_CONTENT)
+    documents: Literal["line", "paragraph", "file"] = flag("line", "What one document is.", resume=_BY_CONTENT)
+    max_bad_records: int = flag(0, "Skip and list up to this many broken records.", at_least(0), _BY_CONTENT)
+
+
+@dataclass(frozen=True)
+class DataFlags(ReadingFlags):
+    """Tokens and sequences"""
+
+    tokenizer: str | None = flag("roberta-base", "Hub name or directory.", resume=_BY_CONTENT)
+    new_tokenizer: Literal["bpe", "wordpiece", "unigram"] | None = flag(None, "Train a tokenizer on the data instead.")
+    vocab_size: int = flag(32768, "Size of a new tokenizer's vocabulary.", at_least(8))
+    max_seq_length: int = flag(512, "Special tokens included; longer documents are split.", at_least(4))
+    concatenate: bool = flag(False, "Join consecutive documents into full-length sequences.")
+    dataset_weights: str | None = flag(None, "Each source's share of the tokens, such as 0.8,0.2.")
+    streaming: bool = flag(False, "Tokenise while training, for a corpus too large to prepare.")
+    mask_prob: float = flag(0.15, "Share of ordinary tokens chosen for prediction.", above(0, up_to=1))
+    random_replace_prob: float = flag(0.1, "Share of the chosen tokens that become a random token.", SHARE)
+    unmask_replace_prob: float = flag(0.1, "Share of the chosen tokens that stay as they are.", SHARE)
+    whole_word_masking: bool = flag(False, "Choose all the pieces of a word together.")
+    accept_changed_data: bool = flag(False, "Resume although the corpus has changed.", resume=_PER_JOB)
+    cache_dir: str | None = flag(None, "Token cache; else $PRETRAIN_CACHE, else ~/.cache/pretrain.", resume=_FREE)
+
+
+@dataclass(frozen=True)
+class ValidationFlags:
+    """Validation"""
+
+    validation_dataset: str | None = flag(None, "Text to validate on; else the data's own split.", resume=_BY_CONTENT)
+    validation_fraction: float = flag(0.05, "Share held out when there is no validation text.", below_one())
+    max_validation_documents: int = flag(2000, "At most this many are used or held out.", at_least(1))
+    eval_every: int | None = flag(None, "Steps apart; 0 is never; else as --checkpoint_every.", at_least(0), _FREE)
+    patience: int | None = flag(None, "Finish after this many validations without gain.", at_least(1), _FREE)
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """Model"""
+
+    arch: str | None = flag("roberta", "Architecture: roberta, bert, modernbert or gpt2.")
+    model_size: Literal["tiny", "small", "base", "large"] | None = flag(None, "Sets the four sizes below.")
+    num_layers: int = flag(6, "Transformer layers.", at_least(1))
+    num_heads: int = flag(8, "Attention heads.", at_least(1))
+    h_dim: int = flag(256, "Hidden size.", at_least(1))
+    ff_dim: int = flag(512, "Feed-forward size.", at_least(1))
+    dropout: float = flag(0.1, "Dropout of attention and hidden states.", below_one())
+    init_from: str | None = flag(None, "Go on from this hub model, model folder or run.")
+
+
+@dataclass(frozen=True)
+class OptimizerFlags:
+    """Batch, optimizer and engine"""
+
+    batch_size: int = flag(8, "Sequences per rank per micro-step.", at_least(1), _SPLIT)
+    tokens_per_batch: int | None = flag(None, "Tokens per rank per micro-step instead.", at_least(1), _SPLIT)
+    gradient_accumulation_steps: int = flag(1, "Micro-steps per step.", at_least(1), _SPLIT)
+    global_batch_size: int | None = flag(None, "Sequences per step; derives the accumulation.", at_least(1), _SPLIT)
+    lr: float = flag(1e-4, "Peak learning rate.", at_least(0), _FREE)
+    lr_schedule: Literal["constant", "linear", "cosine", "wsd"] = flag("constant", "The rate after the warm-up.")
+    warmup: float = flag(0.0, "Steps of linear warm-up, or a share of the run if below 1.", at_least(0))
+    min_lr: float = flag(0.0, "The rate at which a decay ends.", at_least(0), _FREE)
+    decay_fraction: float = flag(0.2, "Share of the run over which wsd decays.", above(0, up_to=1))
+    weight_decay: float = flag(0.0, "Decoupled decay; biases and norms are spared.", at_least(0))
+    max_grad_norm: float = flag(1.0, "Clip the gradient to this norm; 0 doesn't clip.", at_least(0))
+    adam_beta1: float = flag(0.9, "Adam's decay of the mean.", below_one())
+    adam_beta2: float = flag(0.999, "Adam's decay of the variance.", below_one())
+    adam_eps: float = flag(1e-8, "Adam's epsilon.", above(0))
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = flag("auto", "auto is the fastest native one.", resume=_FREE)
+    ds_config: str = flag("zero1_offload", "A name from ds_configs/, or a DeepSpeed config file.", resume=_FREE)
+
+
+@dataclass(frozen=True)
+class Flags(OptimizerFlags, ModelFlags, ValidationFlags, DataFlags, RunFlags):
+    @property
+    def validation_interval(self) -> int:
+        return self.checkpoint_every if self.eval_every is None else self.eval_every

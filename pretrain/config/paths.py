@@ -1,0 +1,72 @@
+"""Flags that name files. Local paths are made absolute, so that a run resumes from any directory."""
+
+import glob
+import os
+from pathlib import Path
+from typing import Any
+
+from pretrain.errors import UsageError
+
+_ALWAYS_PATHS = ("checkpoint_dir", "load_checkpoint_dir", "config", "cache_dir")
+_PATHS_OR_NAMES = ("tokenizer", "init_from", "ds_config")
+_SOURCE_LISTS = ("dataset", "validation_dataset")
+
+
+def absolute(path: str) -> str:
+    return os.path.abspath(path if os.path.exists(path) else os.path.expanduser(path))
+
+
+def absolute_if_local(name: str) -> str:
+    return absolute(name) if os.path.exists(absolute(name)) else name
+
+
+def _absolute_source(name: str) -> str | None:
+    if os.path.exists(absolute(name)):
+        return absolute(name)
+    pattern = os.path.normpath(os.path.join(glob.escape(os.getcwd()), os.path.expanduser(name)))
+    return pattern if glob.has_magic(name) and next(glob.iglob(pattern, recursive=True), None) else None
+
+
+def split_sources(value: str) -> list[str]:
+    """Split at commas, except those inside the name of something that exists."""
+    parts = value.split(",")
+    sources = []
+    while parts:
+        candidates = ((count, ",".join(parts[:count]).strip()) for count in range(len(parts), 0, -1))
+        located = ((count, _absolute_source(name)) for count, name in candidates if name)
+        count, source = next(((count, path) for count, path in located if path), (1, parts[0].strip()))
+        if source:
+            sources.append(source)
+        del parts[:count]
+    if not sources:
+        raise UsageError(f"{value!r} names no data; give a file, a folder, a hub name or `sample`")
+    return sources
+
+
+def with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
+    located = dict(values)
+    for name, value in values.items():
+        if value is None:
+            continue
+        if name in _ALWAYS_PATHS:
+            located[name] = absolute(value)
+        elif name in _PATHS_OR_NAMES:
+            located[name] = absolute_if_local(value)
+        elif name in _SOURCE_LISTS:
+            located[name] = ",".join(split_sources(value))
+    return located
+
+
+def cache_folder(cache_dir: str | None) -> Path:
+    folder = Path(absolute(cache_dir or os.environ.get("PRETRAIN_CACHE") or "~/.cache/pretrain"))
+    require_writable(folder, "--cache_dir")
+    return folder
+
+
+def require_writable(folder: Path, flag: str) -> None:
+    """Refuse a folder that can't be made or written to, without making it."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        raise UsageError(f"{flag} {folder} can't be a folder, since {existing} is a file; choose another path")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise UsageError(f"{flag} {folder} can't be written: no write access to {existing}; choose another path")

@@ -1,0 +1,148 @@
+"""An experiment directory: its name, its lock and its small records."""
+
+import os
+import secrets
+import shutil
+import string
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import pytz
+
+from pretrain import files
+from pretrain.config.batch import Split
+from pretrain.config.flags import Flags
+from pretrain.config.spec import parse_values
+from pretrain.errors import UsageError
+from pretrain.locks import Lock
+
+FORMAT_VERSION = 1
+# Long enough for `pretrain runs` to let go of the lock, and for a killed job's ranks to be reaped.
+_LOCK_WAIT_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What was worked out when the run began, and a resume must not work out anew."""
+
+    split: Split
+    warmup_steps: int
+    dtype: str
+    torch_adam: bool
+    data: str
+    validation_data: str | None
+    tokenizer_files: str
+
+
+def new_run_name() -> str:
+    now = datetime.now(pytz.timezone("US/Pacific"))
+    suffix = "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(8))
+    return f"bert_pretrain.{now.year}.{now.month}.{now.day}.{now.hour}.{now.minute}.{now.second}.{suffix}"
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = Lock(path / ".lock")
+
+    @property
+    def exists(self) -> bool:
+        return os.path.isfile(self.path / "hparams.json")
+
+    def require(self, flag: str) -> None:
+        """Refuse a path that is not a run, and point to the runs that may have been meant."""
+        if self.exists:
+            return
+        if RunDirectory(self.path.parent).exists:
+            raise UsageError(f"{flag} {self.path} is not a run; give the run itself, {self.path.parent}")
+        folder = self.path if os.path.isdir(self.path) else self.path.parent
+        runs = sorted((file.parent for file in folder.glob("[!.]*/hparams.json")), key=os.path.getmtime)
+        cause = "has no hparams.json" if os.path.exists(self.path) else "does not exist"
+        remedy = "give the directory that training printed"
+        if runs:
+            remedy = "choose one of these, newest last:" + "".join(f"\n  {run}" for run in runs[-20:])
+        raise UsageError(f"{flag} {self.path} is not a run: it {cause}; {remedy}")
+
+    def refuse_if_taken(self) -> None:
+        if self.exists:
+            raise UsageError(
+                f"The run {self.path} exists already; add --auto_resume to continue it, or choose another --run_name"
+            )
+        if os.path.lexists(self.path) and (not self.path.is_dir() or any(self.path.iterdir())):
+            raise UsageError(f"{self.path} exists and is not a run; choose another --run_name")
+
+    @contextmanager
+    def creating(self) -> Iterator["RunDirectory"]:
+        """Yield a hidden run to fill. It appears under its name whole and locked, or not at all."""
+        draft = RunDirectory(files.partial_beside(self.path))
+        draft.path.mkdir(parents=True)
+        try:
+            draft.lock()
+            yield draft
+            files.sync_tree(draft.path)
+            try:
+                draft.path.rename(self.path)
+            except OSError:
+                self.refuse_if_taken()
+                raise
+            self._lock = draft._lock
+        finally:
+            shutil.rmtree(draft.path, ignore_errors=True)
+        files.clear_leftovers(self.path.parent, self.path.name)
+        files.sync(self.path.parent)
+
+    def lock(self) -> None:
+        if not os.access(self.path, os.W_OK):
+            raise UsageError(f"The run {self.path} can't be written to; copy it elsewhere and resume the copy")
+        if not self._lock.acquire(_LOCK_WAIT_SECONDS):
+            raise UsageError(
+                f"The run {self.path} is in use by another job; wait for that to end, or stop it by making a "
+                "file named STOP in the run"
+            )
+
+    def unlock(self) -> None:
+        self._lock.release()
+
+    def state(self) -> str:
+        """One of running, finished, stopped and failed."""
+        if self._lock.is_held():
+            return "running"
+        try:
+            state = str(files.read_json(self.path / "status.json")["state"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return "failed"
+        return "failed" if state == "running" else state
+
+    def write_state(self, state: str, step: int) -> None:
+        files.write_json(self.path / "status.json", {"state": state, "step": step})
+
+    def read_flags(self) -> Flags:
+        with self.reading("hparams.json") as values:
+            if values.pop("format_version") > FORMAT_VERSION:
+                raise UsageError(f"The run {self.path} was written by a newer release of pretrain; upgrade to open it")
+            names = {item.name for item in fields(Flags)}
+            return Flags(**parse_values(Flags, {name: values[name] for name in values.keys() & names}))
+
+    def write_flags(self, flags: Flags) -> None:
+        files.write_json(self.path / "hparams.json", {**asdict(flags), "format_version": FORMAT_VERSION})
+
+    def read_facts(self) -> Facts:
+        with self.reading("run.json") as values:
+            return Facts(**values | {"split": Split(**values["split"])})
+
+    def write_facts(self, facts: Facts) -> None:
+        files.write_json(self.path / "run.json", asdict(facts))
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[dict[str, Any]]:
+        """Yield one of the run's JSON files; what goes wrong in using it is reported as damage to it."""
+        try:
+            yield dict(files.read_json(self.path / name))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(
+                f"{self.path / name} is missing or damaged ({type(error).__name__}: {error}); restore it from a copy"
+            ) from None
