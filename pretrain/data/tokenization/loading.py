@@ -1,0 +1,146 @@
+"""A tokenizer from a hub name or a folder, even a folder that holds nothing but a vocabulary."""
+
+from __future__ import annotations
+
+import json
+import re
+import unicodedata
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pretrain import hub
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_USUAL_NAMES = {
+    "pad_token": ("<pad>", "[pad]", "<|pad|>", "<|padding|>"),
+    "unk_token": ("<unk>", "[unk]", "<|unk|>"),
+    "mask_token": ("<mask>", "[mask]", "<|mask|>"),
+    "cls_token": ("[cls]", "<cls>", "<s>"),
+    "sep_token": ("[sep]", "<sep>", "</s>"),
+    "bos_token": ("<s>", "<bos>", "[bos]", "<|begin_of_text|>", "<|startoftext|>"),
+    "eos_token": ("</s>", "<eos>", "[eos]", "<|end_of_text|>", "<|endoftext|>"),
+}
+_BRACKETED = re.compile(r"\[.+\]|<.+>")
+_FILES = "tokenizer.json, vocab.txt, or vocab.json with merges.txt"
+
+
+def load_tokenizer(name: str, flag: str = "--tokenizer") -> PreTrainedTokenizerBase:
+    """`name` is a hub name or a folder. `flag` is the one that gave it, for messages."""
+    remedy = f"give a hub name or a folder with {_FILES}"
+    if flag == "--tokenizer":
+        remedy += ", or train a tokenizer on the data with --new_tokenizer bpe"
+    return hub.load(name, _from_pretrained, what=f"{flag} {name}".strip(), remedy=remedy)
+
+
+def _from_pretrained(name: str, **options: Any) -> PreTrainedTokenizerBase:
+    tokenizer = _from_folder(Path(name), options) if Path(name).is_dir() else _auto(name, options)
+    # Given a model's config.json and no vocabulary, transformers makes one up from the special tokens.
+    if not tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys() - {"▁"}:
+        raise ValueError("it has no vocabulary")
+    if tokenizer.is_fast:
+        model = tokenizer.backend_tokenizer.model
+        unknown = getattr(model, "unk_token", None)
+        if type(model).__name__ in ("WordPiece", "WordLevel") and model.token_to_id(unknown) is None:
+            raise ValueError(f"its vocabulary lacks the unknown token {unknown}")
+    return tokenizer
+
+
+def _auto(name: str, options: dict[str, Any]) -> PreTrainedTokenizerBase:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name, **options)
+
+
+def _from_folder(folder: Path, options: dict[str, Any]) -> PreTrainedTokenizerBase:
+    """Where the folder names no tokenizer class, its files decide: a model's usual class may not fit them."""
+    model_config = _read_json(folder / "config.json")
+    settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+    if settings.get("tokenizer_class") or settings.get("auto_map") or model_config.get("tokenizer_class"):
+        return _auto(str(folder), options)
+    if (folder / "tokenizer.json").is_file():
+        tokenizer_class, found = _describe_tokenizer_json(_read_json(folder / "tokenizer.json"))
+    elif (folder / "vocab.txt").is_file() and (not model_config or "[UNK]" in _read_lines(folder / "vocab.txt")):
+        tokenizer_class, found = _describe_wordpiece(_read_lines(folder / "vocab.txt"))
+        if "do_lower_case" in settings:
+            del found["strip_accents"]
+    elif model_config:
+        return _auto(str(folder), options)
+    elif (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
+        tokenizer_class, found = _describe_byte_level_bpe(_read_json(folder / "vocab.json"))
+    else:
+        raise ValueError("it holds no whole set of tokenizer files")
+    unstated = {key: value for key, value in found.items() if key not in settings}
+    return tokenizer_class.from_pretrained(str(folder), **options, **unstated)
+
+
+def _describe_tokenizer_json(state: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    from transformers import PreTrainedTokenizerFast
+
+    model = state["model"]
+    tokens = list(model["vocab"]) if isinstance(model["vocab"], dict) else [piece for piece, _ in model["vocab"]]
+    added = [token["content"] for token in state.get("added_tokens", [])]
+    found = _roles(tokens) | _roles(added)
+    unknown = model.get("unk_token") if model.get("unk_id") is None else tokens[model["unk_id"]]
+    if unknown in tokens:
+        found["unk_token"] = unknown
+    if state.get("padding") and state["padding"]["pad_token"] in (*tokens, *added):
+        found["pad_token"] = state["padding"]["pad_token"]
+    return PreTrainedTokenizerFast, found
+
+
+def _describe_wordpiece(tokens: list[str]) -> tuple[Any, dict[str, Any]]:
+    from transformers import BertTokenizer
+
+    text = "".join(token for token in tokens if not _BRACKETED.fullmatch(token))
+    decomposed = unicodedata.normalize("NFD", text)
+    has_accents = decomposed != text or any(unicodedata.category(character) == "Mn" for character in set(text))
+    return BertTokenizer, {
+        "vocab": {token: id_ for id_, token in enumerate(tokens)},
+        "do_lower_case": text == text.lower(),
+        "strip_accents": not has_accents,
+        "mask_token": None,
+        **_roles(tokens),
+    }
+
+
+def _describe_byte_level_bpe(tokens: Collection[str]) -> tuple[Any, dict[str, Any]]:
+    from transformers import AddedToken, GPT2Tokenizer, RobertaTokenizer
+
+    if "Ġ" not in tokens:
+        raise ValueError("its vocab.json is not byte level, and no tokenizer_config.json says what it is")
+    found: dict[str, Any] = dict.fromkeys(_USUAL_NAMES) | _roles(tokens)
+    if found["mask_token"]:
+        found["mask_token"] = AddedToken(found["mask_token"], lstrip=True, normalized=False, special=True)
+    return RobertaTokenizer if found["cls_token"] and found["sep_token"] else GPT2Tokenizer, found
+
+
+def _roles(tokens: Collection[str]) -> dict[str, str]:
+    """The special tokens among `tokens`, known by their usual names in either case."""
+    bracketed = {token.lower(): token for token in reversed(list(tokens)) if _BRACKETED.fullmatch(token)}
+    found = {role: [bracketed[name] for name in names if name in bracketed] for role, names in _USUAL_NAMES.items()}
+    # BERT's Chinese vocabulary has a stray <S>, which is no start token without its other half.
+    if "</s>" not in bracketed:
+        found = {role: [token for token in matches if token.lower() != "<s>"] for role, matches in found.items()}
+    return {role: matches[0] for role, matches in found.items() if matches}
+
+
+def _read_lines(path: Path) -> list[str]:
+    try:
+        # Not splitlines: some vocabularies have U+2028 as a token.
+        return [line.rstrip(" \t") for line in path.read_text("utf-8-sig").removesuffix("\n").split("\n")]
+    except UnicodeDecodeError:
+        raise ValueError(f"{path.name} is not UTF-8") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise ValueError(f"{path.name} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path.name} is not a JSON object")
+    return content

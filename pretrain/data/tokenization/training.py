@@ -1,0 +1,164 @@
+"""Training a byte-level BPE, WordPiece or Unigram tokenizer on a corpus."""
+
+from __future__ import annotations
+
+import json
+import string
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from loguru import logger
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from pretrain.data.tokenization.sampling import sample_passages
+from pretrain.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# In order of id, as RoBERTa and BERT have them.
+_ROBERTA_SPECIALS = {"cls": "<s>", "pad": "<pad>", "sep": "</s>", "unk": "<unk>", "mask": "<mask>"}
+_BERT_SPECIALS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
+_COVERAGE = 0.9995  # the share of the sample's characters that the alphabet must spell
+_LONGEST_WORD = 100
+
+
+def train_tokenizer(documents: Iterable[str], kind: str, vocab_size: int) -> PreTrainedTokenizerBase:
+    """A tokenizer of at most `vocab_size` tokens, from a bounded sample. The same input gives the same tokenizer."""
+    kinds = {
+        "bpe": (_train_bpe, _ROBERTA_SPECIALS),
+        "wordpiece": (_train_wordpiece, _BERT_SPECIALS),
+        "unigram": (_train_unigram, _ROBERTA_SPECIALS),
+    }
+    if kind not in kinds:
+        raise UsageError(f"{kind!r} is not a kind of tokenizer; choose from {', '.join(kinds)}")
+    train, specials = kinds[kind]
+    sample = sample_passages(documents)
+    if not sample:
+        raise UsageError("there is no text to train a tokenizer on; check --dataset")
+    logger.info("Training a {} tokenizer on {:,} characters", kind, sum(map(len, sample)))
+    backend = train(sample, vocab_size)
+    if backend.get_vocab_size() < vocab_size:
+        logger.info("The text gives {:,} tokens, fewer than --vocab_size {}", backend.get_vocab_size(), vocab_size)
+    return _with_special_tokens(backend, specials)
+
+
+def _train_bpe(sample: list[str], vocab_size: int) -> Tokenizer:
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    _require_room(vocab_size, len(_ROBERTA_SPECIALS) + len(alphabet), "the 256 bytes")
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=_attainable(vocab_size, sample),
+        special_tokens=list(_ROBERTA_SPECIALS.values()),
+        initial_alphabet=alphabet,
+        show_progress=False,
+    )
+    backend.train_from_iterator(sample, trainer)
+    return backend
+
+
+def _train_wordpiece(sample: list[str], vocab_size: int) -> Tokenizer:
+    normalizer = normalizers.Sequence(
+        [normalizers.NFC(), normalizers.BertNormalizer(strip_accents=False, lowercase=False)]
+    )
+    # WordPiece reads an overlong word, such as a sentence of Thai, as unknown, so those are cut first.
+    overlong = pre_tokenizers.Split(Regex(rf"[^\s\p{{P}}]{{{_LONGEST_WORD}}}"), "isolated")
+    splitter = pre_tokenizers.Sequence([overlong, pre_tokenizers.BertPreTokenizer()])
+
+    def forms(character: str) -> list[str]:
+        joins_a_word = len(splitter.pre_tokenize_str(normalizer.normalize_str(f"a{character}"))) == 1
+        return [character, f"##{character}"] if joins_a_word else [character]
+
+    alphabet = _choose_alphabet(map(normalizer.normalize_str, sample), vocab_size, lambda c: len(forms(c)))
+    # Left to itself, the trainer numbers the ## forms in a random order, and breaks ties between merges by number.
+    numbered = [*_BERT_SPECIALS.values(), *(form for character in alphabet for form in forms(character))]
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=_attainable(vocab_size, sample),
+        special_tokens=numbered,
+        initial_alphabet=alphabet,
+        limit_alphabet=len(alphabet),
+        show_progress=False,
+    )
+    learner = Tokenizer(models.WordPiece(unk_token=_BERT_SPECIALS["unk"], max_input_chars_per_word=_LONGEST_WORD))
+    learner.normalizer, learner.pre_tokenizer = normalizer, splitter
+    learner.train_from_iterator(sample, trainer)
+    backend = Tokenizer(learner.model)  # without the learner's long list of special tokens
+    backend.normalizer, backend.pre_tokenizer = normalizer, splitter
+    backend.decoder = decoders.WordPiece()
+    return backend
+
+
+def _train_unigram(sample: list[str], vocab_size: int) -> Tokenizer:
+    backend = Tokenizer(models.Unigram())
+    backend.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Replace(Regex(r"\s{2,}|[^\S ]"), " ")])
+    # "first" puts no space after a special token. With < and > set apart, no piece can spell one.
+    punctuation = pre_tokenizers.Split(Regex(r"▁?[\p{P}<>]"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(prepend_scheme="first"), punctuation])
+    backend.decoder = decoders.Metaspace(prepend_scheme="first")
+    trainer = trainers.UnigramTrainer(
+        vocab_size=vocab_size, special_tokens=list(_ROBERTA_SPECIALS.values()), unk_token="<unk>", show_progress=False
+    )
+    backend.train_from_iterator(sample, trainer)
+    return backend
+
+
+def _choose_alphabet(texts: Iterable[str], vocab_size: int, cost: Callable[[str], int], always: str = "") -> list[str]:
+    """The characters that cover nearly all the text; then ASCII and rarer ones, up to half of the vocabulary."""
+    counts: Counter[str] = Counter()
+    for text in texts:
+        counts.update(text)
+    seen = sorted((c for c in counts if not c.isspace() and c not in always), key=lambda c: (-counts[c], c))
+    uncovered = sum(counts[character] for character in seen)
+    allowed = uncovered * (1 - _COVERAGE)
+    alphabet = list(always)
+    for character in seen:
+        if uncovered > allowed:
+            alphabet.append(character)
+            uncovered -= counts[character]
+    size = len(_BERT_SPECIALS) + sum(map(cost, alphabet))
+    _require_room(vocab_size, size, f"the text's {len(alphabet):,} common characters")
+    chosen = set(alphabet)
+    for character in [*string.ascii_letters, *string.digits, *string.punctuation, *seen]:
+        if character not in chosen and size + cost(character) <= vocab_size // 2:
+            chosen.add(character)
+            size += cost(character)
+    return sorted(chosen)
+
+
+def _require_room(vocab_size: int, least: int, alphabet: str) -> None:
+    if vocab_size < least:
+        roomy = 1 << (2 * least - 1).bit_length()
+        raise UsageError(
+            f"--vocab_size {vocab_size} is too small: {alphabet} and the special tokens need {least}; try {roomy}"
+        )
+
+
+def _attainable(vocab_size: int, sample: list[str]) -> int:
+    """The trainers reserve memory for the size asked, though each merge uses up a byte of the sample."""
+    return min(vocab_size, 8 * sum(map(len, sample)) + 1024)
+
+
+def _with_special_tokens(backend: Tokenizer, specials: dict[str, str]) -> PreTrainedTokenizerBase:
+    from transformers import PreTrainedTokenizerFast
+
+    # The mask takes the space before it, as the word that it hides does.
+    tokens = {
+        role: AddedToken(text, special=True, normalized=False, lstrip=role == "mask") for role, text in specials.items()
+    }
+    backend.add_special_tokens(list(tokens.values()))
+    cls, sep = specials["cls"], specials["sep"]
+    backend.post_processor = processors.TemplateProcessing(
+        single=[cls, "$A", sep],
+        pair=[cls, "$A", sep, "$B", sep],
+        special_tokens=[(token, backend.token_to_id(token)) for token in (cls, sep)],
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=tokens["cls"],
+        eos_token=tokens["sep"],
+        model_input_names=["input_ids", "attention_mask"],
+        **{f"{role}_token": token for role, token in tokens.items()},
+    )
