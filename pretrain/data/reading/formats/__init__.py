@@ -1,0 +1,1 @@
+"""From one file to its records: decompress, decode, parse."""

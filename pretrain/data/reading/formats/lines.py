@@ -1,0 +1,89 @@
+"""From text to lines, and to the documents of a plain text file."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+
+from pretrain.data.reading.options import Reading
+from pretrain.errors import UsageError
+
+BYTE_ORDER_MARK = "\ufeff"
+MAX_RECORD_BYTES = 256 << 20
+_DOS_END_OF_FILE = "\x1a"
+_MARKS_OPENING_A_LINE = re.compile(f"^{BYTE_ORDER_MARK}+", re.MULTILINE)
+
+
+class Pieces:
+    """The parts of one record, refused as soon as they pass the size limit."""
+
+    def __init__(self, reading: Reading, remedy: str) -> None:
+        self.parts: list[str] = []
+        self._bytes = 0
+        self._name = reading.name
+        self._remedy = remedy
+
+    def add(self, part: str, line: int) -> None:
+        self._bytes += 1 + utf8_size(part)
+        check_size(self._bytes, f"{self._name}, line {line}", self._remedy)
+        self.parts.append(part)
+
+    def take(self, separator: str = "") -> str:
+        parts, self.parts, self._bytes = self.parts, [], 0
+        return separator.join(parts)
+
+
+def utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode("utf-8", "replace"))
+
+
+def check_size(size: int, place: str, remedy: str) -> None:
+    if size > MAX_RECORD_BYTES:
+        raise UsageError(f"{place}: one document or record is past the limit of {MAX_RECORD_BYTES >> 20} MB; {remedy}")
+
+
+def split_lines(chunks: Iterator[str], reading: Reading) -> Iterator[str]:
+    """The lines, without their ends."""
+    return chain.from_iterable(_line_blocks(chunks, reading))
+
+
+def _line_blocks(chunks: Iterator[str], reading: Reading) -> Iterator[list[str]]:
+    unfinished = Pieces(reading, "split it into shorter lines")
+    number = 1
+    for chunk in chunks:
+        lines = chunk.split("\n")
+        unfinished.add(lines[0], number)
+        if len(lines) > 1:
+            lines[0] = unfinished.take()
+            number += len(lines) - 1
+            unfinished.add(lines.pop(), number)
+            yield lines
+    if last := unfinished.take().removesuffix(_DOS_END_OF_FILE):
+        yield [last]
+
+
+def plain_documents(chunks: Iterator[str], reading: Reading) -> Iterator[tuple[int, str]]:
+    """Each document, untrimmed, with the number of its first line."""
+    if reading.options.documents == "file":
+        return _whole_file(chunks, reading)
+    lines = enumerate(split_lines(chunks, reading), 1)
+    return lines if reading.options.documents == "line" else _paragraphs(lines, reading)
+
+
+def _whole_file(chunks: Iterator[str], reading: Reading) -> Iterator[tuple[int, str]]:
+    document = Pieces(reading, "use --documents paragraph or --documents line")
+    for chunk in chunks:
+        document.add(chunk, 1)
+    text = document.take().removesuffix(_DOS_END_OF_FILE)
+    yield 1, _MARKS_OPENING_A_LINE.sub("", text) if BYTE_ORDER_MARK in text else text
+
+
+def _paragraphs(lines: Iterator[tuple[int, str]], reading: Reading) -> Iterator[tuple[int, str]]:
+    paragraph = Pieces(reading, "put blank lines between paragraphs, or use --documents line")
+    first = 1
+    for number, line in chain(lines, [(0, "")]):
+        line = line.lstrip(BYTE_ORDER_MARK)
+        if line and not line.isspace():
+            first = first if paragraph.parts else number
+            paragraph.add(line, first)
+        elif paragraph.parts:
+            yield first, paragraph.take("\n")
