@@ -1,7 +1,6 @@
 """TensorBoard's event files, written in the caller's thread so that a full disk is a plain OSError."""
 
 import html
-import json
 import os
 import re
 import struct
@@ -17,6 +16,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
+
+from pretrain.experiment.text import one_line
 
 _FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.pretrain")
 _RECORD_HEADER = struct.Struct("<Q4x")  # the length and its checksum
@@ -39,8 +40,10 @@ class Board:
             self._write(file_version="brain.Event:2")
             # Makes a live TensorBoard forget later steps. It ignores a run's first marker, so new runs write one too.
             self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
-            values = {name: _hparam(value) for name, value in hparams.items()}
-            self._write(summary=hparams_pb(values, trial_id=_encodable(folder.absolute().parent.name)))
+            values = {
+                name: value if isinstance(value, int | float) else one_line(value) for name, value in hparams.items()
+            }
+            self._write(summary=hparams_pb(values, trial_id=one_line(folder.absolute().parent.name)))
         except OSError:
             with suppress(OSError):
                 self.close()
@@ -88,20 +91,5 @@ def _size_before(path: Path, first_step: int) -> int:
     return size
 
 
-def _hparam(value: Any) -> bool | float | str:
-    if isinstance(value, bool | int | float):
-        return value
-    return _encodable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
-
-
 def _table_row(kind: str, cells: Sequence[str]) -> str:
-    texts = (html.escape(_encodable(" ".join(cell.splitlines()))) for cell in cells)
-    return "<tr>" + "".join(f"<{kind}>{text}</{kind}>" for text in texts) + "</tr>"
-
-
-def _encodable(text: str) -> str:
-    """Protos take only valid UTF-8, and a path read in another locale holds its bytes as lone surrogates."""
-    try:
-        return text.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
-    except UnicodeEncodeError:
-        return text.encode("utf-8", "backslashreplace").decode()
+    return "<tr>" + "".join(f"<{kind}>{html.escape(one_line(cell))}</{kind}>" for cell in cells) + "</tr>"

@@ -73,6 +73,12 @@ def read_rows(run: Path) -> list[dict[str, Any]]:
     return [row for row, _ in _rows_with_ends(run / METRICS_FILE)]
 
 
+def number(row: Mapping[str, Any], key: str) -> float | None:
+    """The row's value for `key`, if it has a finite one."""
+    value = row.get(key)
+    return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+
 def _json_number(value: float | int | None) -> float | int | None:
     if value is None or not math.isfinite(value):
         return None

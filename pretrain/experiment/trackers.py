@@ -19,6 +19,7 @@ from typing import Any
 from loguru import logger
 
 from pretrain.errors import UsageError
+from pretrain.experiment.text import one_line
 
 _PACKAGES = {"mlflow": "mlflow", "wandb": "wandb", "comet": "comet_ml"}
 _SECONDS_TO_FINISH = 60.0
@@ -53,9 +54,10 @@ class Trackers:
     def report_failures(self) -> None:
         for name, process in list(self._processes.items()):
             if process.poll() is not None:
-                self._release(name)
+                self._release(name, asked_to_end=False)
 
     def close(self, state: str) -> None:
+        self.report_failures()
         seconds = _SECONDS_TO_FINISH if state == "finished" else _SECONDS_TO_STOP
         deadline = time.monotonic() + seconds
         for process in self._processes.values():
@@ -66,13 +68,14 @@ class Trackers:
         for name, process in list(self._processes.items()):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(max(0, deadline - time.monotonic()))
-            self._release(name)
+            self._release(name, asked_to_end=True)
 
     def _start(self, name: str, metrics_file: Path, lines: int, hparams: dict[str, Any]) -> subprocess.Popen[bytes]:
         self._folder.mkdir(exist_ok=True)
         # The package need not be installed: `python pretrain/train.py` runs it from a checkout.
         search_path = [str(Path(__file__).absolute().parents[2]), os.environ.get("PYTHONPATH")]
-        arguments = [name, str(metrics_file), str(lines), json.dumps(hparams, default=str)]
+        flags = {key: value if isinstance(value, int | float) else one_line(value) for key, value in hparams.items()}
+        arguments = [name, str(metrics_file), str(lines), json.dumps(flags)]
         with (self._folder / f"{name}.log").open("ab") as log:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-X", "utf8", "-m", "pretrain.experiment.tracker_process", *arguments],
@@ -86,7 +89,7 @@ class Trackers:
         logger.info("Tracking with {}; its messages go to {}", name, log.name)
         return process
 
-    def _release(self, name: str) -> None:
+    def _release(self, name: str, asked_to_end: bool) -> None:
         process = self._processes.pop(name)
         assert process.stdin is not None and process.stdout is not None
         code = process.poll()
@@ -94,12 +97,13 @@ class Trackers:
             os.killpg(process.pid, SIGKILL)  # the library's own helper processes too
         with suppress(subprocess.TimeoutExpired):
             process.wait(5)
-        with process.stdin, process.stdout:
+        process.stdin.close()
+        with process.stdout:
             os.set_blocking(process.stdout.fileno(), False)
             reason = (process.stdout.read(4096) or b"").decode(errors="replace")
         if code is None:
             self._warn(name, "did not finish in time")
-        elif code != 0:
+        elif code != 0 or not asked_to_end:
             self._warn(name, f"failed ({reason or f'exit code {code}'})")
 
     def _warn(self, name: str, problem: str) -> None:

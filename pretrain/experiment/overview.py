@@ -1,0 +1,130 @@
+"""The table of `pretrain runs`."""
+
+import os
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+from rich.cells import cell_len
+
+from pretrain import files
+from pretrain.errors import PretrainError, UsageError
+from pretrain.experiment.directory import RunDirectory
+from pretrain.experiment.metrics import number, read_rows
+from pretrain.experiment.text import one_line
+
+# These say where a run is or how it was started, not what it does.
+INCIDENTAL_FLAGS = frozenset(
+    {
+        "checkpoint_dir",
+        "load_checkpoint_dir",
+        "run_name",
+        "auto_resume",
+        "local_rank",
+        "config",
+        "cache_dir",
+        "format_version",
+    }
+)
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    path: Path
+    state: str  # running, finished, stopped, failed, or damaged if its files can't be read
+    step: int = 0
+    total_steps: int | None = None
+    best_loss: float | None = None
+    validated: bool = False  # whether `best_loss` is a validation loss
+    tokens_per_second: float | None = None
+    flags: dict[str, Any] = field(default_factory=dict)
+    rows: list[dict[str, Any]] = field(default_factory=list, repr=False)
+
+    @property
+    def name(self) -> str:
+        return one_line(self.path.name)
+
+
+def describe_runs(folder: Path) -> list[RunSummary]:
+    """Summarise the run `folder`, or the runs directly in it, in the order of their names."""
+    folder = Path(os.path.abspath(folder))
+    try:
+        paths = [folder] if _is_run(folder) else sorted(filter(_is_run, folder.iterdir()), key=_natural_order)
+    except OSError as error:
+        raise UsageError(f"Can't list runs in {folder}: {error.strerror}; give a run or a --checkpoint_dir") from None
+    if not paths:
+        raise UsageError(f"{folder} holds no runs (folders with hparams.json); give a run or a --checkpoint_dir")
+    return [_describe(path) for path in paths]
+
+
+def format_runs(runs: Sequence[RunSummary]) -> str:
+    """A plain-text table, one line a run."""
+    differing = _differing_flags([run.flags for run in runs if run.flags])
+    table = [["run", "state", "steps", "best loss", "tokens/s", "flags that differ" if differing else ""]]
+    for run in runs:
+        loss = "-" if run.best_loss is None else f"{run.best_loss:.4f} {'val' if run.validated else 'train'}"
+        speed = "-" if run.tokens_per_second is None else f"{run.tokens_per_second:,.0f}"
+        steps = f"{run.step}/{run.total_steps or '?'}"
+        flags = " ".join(f"{name}={one_line(run.flags[name])}" for name in differing if name in run.flags)
+        table.append([run.name, run.state, steps, loss, speed, flags])
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    lines = (
+        "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        for row in table
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _is_run(path: Path) -> bool:
+    return RunDirectory(path).exists and not path.name.endswith(".partial")  # one that is still being made
+
+
+def _natural_order(path: Path) -> list[str | int]:
+    """Default names hold a date without leading zeros, so numbers are compared as numbers."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", path.name))]
+
+
+def _describe(path: Path) -> RunSummary:
+    try:
+        flags = files.read_json(path / "hparams.json")
+        if not isinstance(flags, dict):
+            raise ValueError("hparams.json does not hold flags")
+        state, rows = RunDirectory(path).state(), read_rows(path)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, PretrainError) as error:
+        logger.warning("Can't read the run {}: {}", one_line(path.name), error)
+        return RunSummary(path, "damaged")
+    validation, training, speeds = (_values(rows, key) for key in ("val_loss", "loss", "tokens_per_second"))
+    status = _read_status(path)
+    return RunSummary(
+        path,
+        state,
+        step=int(max([number(status, "step") or 0, *_values(rows, "step")])),
+        total_steps=int(number(flags, "num_iterations") or 0) or None,
+        best_loss=min(validation or training, default=None),
+        validated=bool(validation),
+        tokens_per_second=statistics.median(speeds) if speeds else None,
+        flags=flags,
+        rows=rows,
+    )
+
+
+def _read_status(path: Path) -> dict[str, Any]:
+    """A run that stops between two rows has its last step here."""
+    try:
+        status = files.read_json(path / "status.json")
+    except (OSError, ValueError):
+        return {}
+    return status if isinstance(status, dict) else {}
+
+
+def _values(rows: list[dict[str, Any]], key: str) -> list[float]:
+    return [value for row in rows if (value := number(row, key)) is not None]
+
+
+def _differing_flags(settings: list[dict[str, Any]]) -> list[str]:
+    names = dict.fromkeys(name for flags in settings for name in flags if name not in INCIDENTAL_FLAGS)
+    return [name for name in names if any(flags.get(name) != settings[0].get(name) for flags in settings)]

@@ -1,0 +1,123 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from loguru import logger
+
+from pretrain.experiment.provenance import describe_environment, record_git
+
+needs_git = pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
+
+AWKWARD_CONFIG = """
+[color]
+    ui = always
+[core]
+    pager = false
+[diff]
+    noprefix = true
+    mnemonicPrefix = true
+    context = 0
+    relative = true
+    external = false
+    suppressBlankEmpty = true
+[diff "shout"]
+    textconv = tr a-z A-Z <
+"""
+
+
+def git(*arguments):
+    return subprocess.check_output(["git", "-c", "user.name=a", "-c", "user.email=a@example.invalid", *arguments])
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("GIT_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path))
+    (tmp_path / "my [project] 语").mkdir()
+    monkeypatch.chdir(tmp_path / "my [project] 语")
+    return tmp_path / "my [project] 语"
+
+
+@pytest.fixture
+def notices():
+    messages = []
+    sink = logger.add(messages.append, level="INFO", format="{message}")
+    yield messages
+    logger.remove(sink)
+
+
+def contents(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file() and ".git" not in path.parts)
+    return {path.relative_to(folder): (path.read_bytes(), path.stat().st_mode & 0o100) for path in paths}
+
+
+@needs_git
+def test_the_patch_rebuilds_the_working_tree_whatever_the_config(project, tmp_path, monkeypatch, notices):
+    before = {"edited.txt": b"a\n\nb\nc\nd\n", "latin": b"caf\xe9\r\n", "blob": b"\0\1", "gone": b"x\n", "HEAD": b"h"}
+    for name, content in (before | {".gitattributes": b"*.txt diff=shout\n"}).items():
+        (project / name).write_bytes(content)
+    git("init", "-q")
+    git("add", ".")
+    git("commit", "-qm", "first")
+    git("clone", "-q", ".", tmp_path / "clone")
+    (project / "sub").mkdir()
+    after = {"edited.txt": b"a\n\nB\nc\nd\n", "latin": b"th\xe9\r\n", "blob": b"\0\xff", "sub/staged 语": b"new"}
+    for name, content in after.items():
+        (project / name).write_bytes(content)
+    (project / "gone").unlink()
+    (project / "HEAD").chmod(0o755)
+    git("add", "sub")
+    (tmp_path / "gitconfig").write_text(AWKWARD_CONFIG)
+    monkeypatch.setenv("GIT_DIFF_OPTS", "-u0")
+    monkeypatch.chdir(project / "sub")
+
+    record_git(tmp_path)
+
+    assert (tmp_path / "githash.log").read_bytes() == git("rev-parse", "HEAD")
+    git("-C", tmp_path / "clone", "apply", "--whitespace=nowarn", tmp_path / "gitdiff.log")
+    assert contents(tmp_path / "clone") == contents(project)
+    assert notices == []
+
+
+@needs_git
+def test_a_file_that_was_only_touched_is_no_change(project, tmp_path):
+    (project / "a").write_text("a")
+    git("init", "-q")
+    git("add", ".")
+    git("commit", "-qm", "first")
+    os.utime(project / "a", (1, 1))
+    record_git(tmp_path)
+    assert (tmp_path / "gitdiff.log").read_bytes() == b""
+
+
+@needs_git
+@pytest.mark.parametrize("reason", ["not in a git repository", "no commit", "not installed", "bad config"])
+def test_without_a_commit_there_is_one_notice_and_two_empty_files(tmp_path, monkeypatch, notices, reason):
+    if reason == "no commit":
+        git("init", "-q")
+    elif reason == "not installed":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    elif reason == "bad config":
+        (tmp_path / "gitconfig").write_text("[[[")
+    record_git(tmp_path)
+    assert (tmp_path / "githash.log").read_bytes() == (tmp_path / "gitdiff.log").read_bytes() == b""
+    assert len(notices) == 1 and reason in notices[0]
+
+
+def test_the_environment_is_json_and_holds_no_variables(monkeypatch):
+    import torch
+
+    monkeypatch.setenv("SOME_SETTING", "not-for-the-record")
+    environment = describe_environment(3)
+    assert "not-for-the-record" not in json.dumps(environment, allow_nan=False)
+    assert environment["world_size"] == 3
+    assert environment["threads"] == torch.get_num_threads()
+    assert environment["command"] == sys.orig_argv
+    assert torch.__version__.startswith(environment["versions"]["torch"])
+    assert environment["devices"][0]["memory_gb"] > 0
