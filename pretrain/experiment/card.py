@@ -76,8 +76,8 @@ def _metadata(flags: dict[str, Any], causal: bool) -> dict[str, Any]:
 
 
 def _scores(rows: list[dict[str, Any]], step: int, causal: bool) -> str:
-    training = next((row for row in reversed(rows) if "loss" in row and row["step"] <= step), {})
-    validation = next((row for row in reversed(rows) if "val_loss" in row and row["step"] == step), {})
+    training: dict[str, Any] = next((row for row in reversed(rows) if "loss" in row and row["step"] <= step), {})
+    validation: dict[str, Any] = next((row for row in reversed(rows) if "val_loss" in row and row["step"] == step), {})
     scores = [
         (label, form.format(value), f"{row['step']:,}")
         for row in (validation, training)
