@@ -97,8 +97,11 @@ def _describe_wordpiece(tokens: list[str]) -> tuple[Any, dict[str, Any]]:
     text = "".join(token for token in tokens if not _BRACKETED.fullmatch(token))
     decomposed = unicodedata.normalize("NFD", text)
     has_accents = decomposed != text or any(unicodedata.category(character) == "Mn" for character in set(text))
+    vocab = {token: id_ for id_, token in enumerate(tokens)}
+    # A repeated line would leave a gap, and the library would then give an added token an id that is taken.
+    vocab |= {f"[repeated{id_}]": id_ for id_, token in enumerate(tokens) if vocab[token] != id_}
     return BertTokenizer, {
-        "vocab": {token: id_ for id_, token in enumerate(tokens)},
+        "vocab": vocab,
         "do_lower_case": text == text.lower(),
         "strip_accents": not has_accents,
         "mask_token": None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import string
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -72,7 +73,7 @@ def _train_wordpiece(sample: list[str], vocab_size: int) -> Tokenizer:
         joins_a_word = len(splitter.pre_tokenize_str(normalizer.normalize_str(f"a{character}"))) == 1
         return [character, f"##{character}"] if joins_a_word else [character]
 
-    alphabet = _choose_alphabet(map(normalizer.normalize_str, sample), vocab_size, lambda c: len(forms(c)))
+    alphabet, left_out = _choose_alphabet(map(normalizer.normalize_str, sample), vocab_size, lambda c: len(forms(c)))
     # Left to itself, the trainer numbers the ## forms in a random order, and breaks ties between merges by number.
     numbered = [*_BERT_SPECIALS.values(), *(form for character in alphabet for form in forms(character))]
     trainer = trainers.WordPieceTrainer(
@@ -82,31 +83,69 @@ def _train_wordpiece(sample: list[str], vocab_size: int) -> Tokenizer:
         limit_alphabet=len(alphabet),
         show_progress=False,
     )
-    learner = Tokenizer(models.WordPiece(unk_token=_BERT_SPECIALS["unk"], max_input_chars_per_word=_LONGEST_WORD))
+    unknown = _BERT_SPECIALS["unk"]
+    learner = Tokenizer(models.WordPiece(unk_token=unknown))
     learner.normalizer, learner.pre_tokenizer = normalizer, splitter
     learner.train_from_iterator(sample, trainer)
-    backend = Tokenizer(learner.model)  # without the learner's long list of special tokens
+    vocab = learner.get_vocab()
+    # Chinese has nothing to merge, which leaves room for its rare characters.
+    spare_forms = [form for character in left_out for form in forms(character)][: vocab_size - len(vocab)]
+    vocab |= {form: id_ for id_, form in enumerate(spare_forms, len(vocab))}
+    backend = Tokenizer(models.WordPiece(vocab, unk_token=unknown, max_input_chars_per_word=_LONGEST_WORD))
     backend.normalizer, backend.pre_tokenizer = normalizer, splitter
     backend.decoder = decoders.WordPiece()
     return backend
 
 
 def _train_unigram(sample: list[str], vocab_size: int) -> Tokenizer:
-    backend = Tokenizer(models.Unigram())
-    backend.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Replace(Regex(r"\s{2,}|[^\S ]"), " ")])
+    normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Replace(Regex(r"\s{2,}|[^\S ]"), " ")])
     # "first" puts no space after a special token. With < and > set apart, no piece can spell one.
     punctuation = pre_tokenizers.Split(Regex(r"▁?[\p{P}<>]"), "isolated")
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(prepend_scheme="first"), punctuation])
+    splitter = pre_tokenizers.Sequence([pre_tokenizers.Metaspace(prepend_scheme="first"), punctuation])
+    texts = [normalizer.normalize_str(passage) for passage in sample]
+    alphabet, _ = _choose_alphabet(texts, vocab_size, lambda _: 1, always="▁")
+    # The trainer would keep every character that it meets, however rare. It ends words with NUL.
+    outside = re.compile(f"[^ {re.escape(''.join(alphabet))}]|\0")
+    learner = Tokenizer(models.Unigram())
+    learner.pre_tokenizer = splitter
+    trainer = trainers.UnigramTrainer(vocab_size=_attainable(vocab_size, sample), show_progress=False)
+    learner.train_from_iterator((outside.sub(" ", text) for text in texts), trainer)
+
+    scores = _repeatable_scores(dict(json.loads(learner.to_str())["model"]["vocab"]))
+    scores = dict.fromkeys(alphabet, min(scores.values())) | scores
+    specials = list(_ROBERTA_SPECIALS.values())
+    ranked = sorted(scores, key=lambda piece: (-scores[piece], piece))
+    surplus = set([piece for piece in ranked if len(piece) > 1][vocab_size - len(specials) - len(alphabet) :])
+    pieces = [(token, 0.0) for token in specials] + [(piece, scores[piece]) for piece in ranked if piece not in surplus]
+    backend = Tokenizer(models.Unigram(pieces, unk_id=specials.index(_ROBERTA_SPECIALS["unk"])))
+    backend.normalizer, backend.pre_tokenizer = normalizer, splitter
     backend.decoder = decoders.Metaspace(prepend_scheme="first")
-    trainer = trainers.UnigramTrainer(
-        vocab_size=vocab_size, special_tokens=list(_ROBERTA_SPECIALS.values()), unk_token="<unk>", show_progress=False
-    )
-    backend.train_from_iterator(sample, trainer)
     return backend
 
 
-def _choose_alphabet(texts: Iterable[str], vocab_size: int, cost: Callable[[str], int], always: str = "") -> list[str]:
-    """The characters that cover nearly all the text; then ASCII and rarer ones, up to half of the vocabulary."""
+def _repeatable_scores(scores: dict[str, float]) -> dict[str, float]:
+    """Take out what differs between two runs of the Unigram trainer.
+
+    It sums in a random order, and gives each character that it pruned the lowest score plus 0.0001 times a random rank.
+    """
+    lowest = min(scores.values())
+
+    def settled(piece: str, score: float) -> float:
+        rank = (score - lowest) / 0.0001
+        was_pruned = len(piece) == 1 and abs(rank - round(rank)) < 1e-6
+        # A multiple of a power of two also survives JSON exactly.
+        return round((lowest if was_pruned else score) * 256) / 256
+
+    return {piece: settled(piece, score) for piece, score in scores.items()}
+
+
+def _choose_alphabet(
+    texts: Iterable[str], vocab_size: int, cost: Callable[[str], int], always: str = ""
+) -> tuple[list[str], list[str]]:
+    """The characters to learn from, and those left out.
+
+    First come those that cover nearly all the text; then ASCII and rarer ones, up to half of the vocabulary.
+    """
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(text)
@@ -121,11 +160,12 @@ def _choose_alphabet(texts: Iterable[str], vocab_size: int, cost: Callable[[str]
     size = len(_BERT_SPECIALS) + sum(map(cost, alphabet))
     _require_room(vocab_size, size, f"the text's {len(alphabet):,} common characters")
     chosen = set(alphabet)
-    for character in [*string.ascii_letters, *string.digits, *string.punctuation, *seen]:
+    plain = [*string.ascii_letters, *string.digits, *string.punctuation]
+    for character in [*plain, *seen]:
         if character not in chosen and size + cost(character) <= vocab_size // 2:
             chosen.add(character)
             size += cost(character)
-    return sorted(chosen)
+    return sorted(chosen), [character for character in dict.fromkeys([*seen, *plain]) if character not in chosen]
 
 
 def _require_room(vocab_size: int, least: int, alphabet: str) -> None:
