@@ -107,6 +107,8 @@ def _explain(error: Exception, status: int | None = None) -> str:
         return "is gated: accept its terms on the hub and log in with `hf auth login`"
     if any(isinstance(cause, RepositoryNotFoundError) for cause in _causes(error)) or status == 404:
         return "is neither a folder nor a model on the hub (a private one needs `hf auth login`)"
+    if status is not None and status >= 400:  # mirrors refuse in their own ways, which the library calls no connection
+        return f"is neither a folder nor a model that the hub will serve (HTTP {status}: misspelt or private?)"
     return f"can't be loaded ({_summary(error)})"
 
 

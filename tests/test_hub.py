@@ -88,6 +88,16 @@ def test_a_silent_or_failing_hub_is_not_waited_for(server, monkeypatch, status, 
         load("some/model", uncached)
 
 
+@pytest.mark.parametrize(("status", "cause"), [(404, "nor a model on the hub"), (403, "HTTP 403")])
+def test_a_mirrors_refusal_is_not_called_a_lost_connection(server, status, cause):
+    def refused(name, **options):
+        raise OSError("couldn't connect")
+
+    server.status = status
+    with pytest.raises(UsageError, match=cause):
+        load("some/model", refused)
+
+
 def test_folders_and_cached_names_never_ask_the_hub(server, tmp_path, monkeypatch):
     local = {"trust_remote_code": False, "local_files_only": True}
     monkeypatch.setenv("HOME", str(tmp_path))

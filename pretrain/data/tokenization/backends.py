@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
     from transformers import PreTrainedTokenizerBase
 
+# The first sets each character of an unspaced script apart, which fails where a token spans several of them.
+_WORD_PATTERNS = (
+    re.compile(rf"\s*(?:{words.UNSPACED.pattern}|(?:(?!{words.UNSPACED.pattern})\S)+)|\s+"),
+    re.compile(r"\s*\S+|\s+"),
+)
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -124,11 +130,12 @@ class PythonBackend:
 
     def _starts(self, text: str, tokens: list[str]) -> Iterable[bool]:
         """There are no word ids, so the words are tokenised one by one and their tokens counted."""
-        counts = [len(self._tokenize(word)) for word in re.findall(r"\s*\S+|\s+", text)]
-        if sum(counts) != len(tokens):
-            return [True] * len(tokens)
-        firsts = (index == 0 for count in counts for index in range(count))
-        return (first or bool(words.UNSPACED.search(token)) for first, token in zip(firsts, tokens, strict=True))
+        for pattern in _WORD_PATTERNS:
+            counts = [len(self._tokenize(word)) for word in pattern.findall(text)]
+            if sum(counts) == len(tokens):
+                firsts = (index == 0 for count in counts for index in range(count))
+                return [first or bool(words.UNSPACED.search(t)) for first, t in zip(firsts, tokens, strict=True)]
+        return [True] * len(tokens)
 
 
 def _flatten(encodings: list[Encoding]) -> tuple[np.ndarray, np.ndarray]:

@@ -50,6 +50,6 @@ def _rust_rules(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
 
 def _python_rules(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
     with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_vocabulary(folder)
+        tokenizer.save_vocabulary(folder, filename_prefix=None)
         files = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in Path(folder).iterdir()}
     return [type(tokenizer).__name__, tokenizer.get_vocab(), files, tokenizer.tokenize(_PROBE)]

@@ -76,8 +76,8 @@ def special_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[int, str]:
     """By id: the tokens with a role, the added ones flagged special, and those put around a sequence."""
     flagged = [id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special]
     prefix, suffix = _frame(tokenizer)
-    ids = {*tokenizer.all_special_ids, *flagged, *prefix, *suffix, unknown_id(tokenizer)} - {None}
-    return {id_: tokenizer.convert_ids_to_tokens(id_) for id_ in sorted(ids)}
+    ids = {*tokenizer.all_special_ids, *flagged, *prefix, *suffix, unknown_id(tokenizer)}
+    return {id_: tokenizer.convert_ids_to_tokens(id_) for id_ in ids if id_ is not None}
 
 
 def unknown_id(tokenizer: PreTrainedTokenizerBase) -> int | None:

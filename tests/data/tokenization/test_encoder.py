@@ -161,6 +161,12 @@ def test_a_python_tokenizer_works(python_tokenizer, corpus):
     assert words(python_tokenizer, "我喜欢猫") == list("我喜欢猫")
 
 
+def test_a_python_tokenizer_of_bytes_keeps_characters_whole():
+    from transformers import ByT5Tokenizer
+
+    assert words(ByT5Tokenizer(), "an élève 喜欢猫") == ["an", "élève", "喜", "欢", "猫"]
+
+
 def test_a_lone_surrogate_is_refused(trained):
     with pytest.raises(UsageError, match=r"a\\ud800b"):
         Encoder(trained("bpe"))(["fine", "a\ud800b"])

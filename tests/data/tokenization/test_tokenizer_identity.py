@@ -75,3 +75,13 @@ def test_fingerprint_ignores_the_last_bit_of_a_unigram_score(score, tmp_path):
         (tmp_path / "tokenizer.json").write_text(json.dumps(state))
         fingerprints.add(tokenizer_fingerprint(load_tokenizer(str(tmp_path))))
     assert len(fingerprints) == 1
+
+
+def test_fingerprint_sees_a_python_tokenizers_vocabulary(tmp_path):
+    from transformers import EsmTokenizer
+
+    fingerprints = set()
+    for letters in ("A\nL", "L\nA"):
+        (tmp_path / "vocab.txt").write_text(f"<cls>\n<pad>\n<eos>\n<unk>\n<mask>\n{letters}")
+        fingerprints.add(tokenizer_fingerprint(EsmTokenizer(str(tmp_path / "vocab.txt"))))
+    assert len(fingerprints) == 2
