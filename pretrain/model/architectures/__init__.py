@@ -1,0 +1,1 @@
+"""One file for each value of --arch, found by its name."""

@@ -1,0 +1,66 @@
+"""BERT: learned positions, and a norm after each sum."""
+
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from pretrain.model.architecture import Architecture, Shape, split_heads, token_settings
+from pretrain.model.attention import Pattern, attend
+from pretrain.model.dropout import dropout, rate_of
+from pretrain.model.packing import Packed
+
+
+class Bert(Architecture):
+    model_types = ("bert",)
+
+    def configure(self, shape: Shape, length: int, tokenizer: Any) -> Any:
+        return transformers.BertConfig(**sizes(shape), **token_settings(tokenizer), max_position_embeddings=length)
+
+    def can_run(self, config: Any) -> bool:
+        return super().can_run(config) and not config.is_decoder
+
+    def first_position(self, config: Any) -> int:
+        return 0
+
+    def longest(self, config: Any) -> int:
+        return int(config.max_position_embeddings) - self.first_position(config)
+
+    def encode(self, model: Any, packed: Packed) -> Tensor:
+        embeddings, layers = model.base_model.embeddings, model.base_model.encoder.layer
+        hidden = embeddings.word_embeddings(packed.ids) + embeddings.token_type_embeddings(packed.ids.new_zeros(1))
+        hidden = hidden + embeddings.position_embeddings(packed.positions + self.first_position(model.config))
+        hidden = dropout(embeddings.LayerNorm(hidden), embeddings.dropout)
+        for layer in layers:
+            hidden = _layer(layer, hidden, packed, only_predicted=layer is layers[-1])
+        return hidden
+
+    def transform(self, model: Any, hidden: Tensor) -> Tensor:
+        return model.cls.predictions.transform(hidden)
+
+
+def sizes(shape: Shape) -> dict[str, int]:
+    return {
+        "num_hidden_layers": shape.num_layers,
+        "num_attention_heads": shape.num_heads,
+        "hidden_size": shape.h_dim,
+        "intermediate_size": shape.ff_dim,
+    }
+
+
+def _layer(layer: Any, hidden: Tensor, packed: Packed, only_predicted: bool) -> Tensor:
+    attention, head_size = layer.attention.self, layer.attention.self.attention_head_size
+    key, value = split_heads(attention.key, hidden, head_size), split_heads(attention.value, hidden, head_size)
+    if only_predicted:
+        hidden = hidden.index_select(0, packed.predicted)
+    pattern = Pattern(head_size**-0.5, rate_of(attention.dropout))
+    attended = attend(split_heads(attention.query, hidden, head_size), key, value, packed, pattern, only_predicted)
+    hidden = _add_and_norm(layer.attention.output, attended, hidden)
+    return _add_and_norm(layer.output, layer.intermediate(hidden), hidden)
+
+
+def _add_and_norm(output: Any, hidden: Tensor, residual: Tensor) -> Tensor:
+    return output.LayerNorm(dropout(output.dense(hidden), output.dropout) + residual)
+
+
+ARCHITECTURE = Bert()

@@ -1,0 +1,50 @@
+"""GPT-2: each token sees those before it, and predicts the next."""
+
+from typing import Any
+
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from pretrain.model.architecture import Architecture, Shape, split_heads, token_settings
+from pretrain.model.attention import Pattern, attend
+from pretrain.model.dropout import dropout, rate_of
+from pretrain.model.packing import Packed
+
+
+class Gpt2(Architecture):
+    model_types = ("gpt2",)
+    causal = True
+    dropout_keys = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
+
+    def configure(self, shape: Shape, length: int, tokenizer: Any) -> Any:
+        return transformers.GPT2Config(
+            n_layer=shape.num_layers,
+            n_head=shape.num_heads,
+            n_embd=shape.h_dim,
+            n_inner=shape.ff_dim,
+            n_positions=length,
+            **token_settings(tokenizer),
+        )
+
+    def encode(self, model: Any, packed: Packed) -> Tensor:
+        body = model.base_model
+        hidden = dropout(body.wte(packed.ids) + body.wpe(packed.positions), body.drop)
+        for block in body.h:
+            hidden = _block(block, hidden, packed, model.config.activation_function)
+        return body.ln_f(hidden.index_select(0, packed.predicted))
+
+
+def _block(block: Any, hidden: Tensor, packed: Packed, activation: str) -> Tensor:
+    attention, mlp = block.attn, block.mlp
+    query, key, value = split_heads(attention.c_attn, block.ln_1(hidden), attention.head_dim).chunk(3, 1)
+    pattern = Pattern(attention.scaling, rate_of(attention.attn_dropout), causal=True)
+    attended = attend(query, key, value, packed, pattern, only_predicted=False)
+    hidden = hidden + dropout(attention.c_proj(attended), attention.resid_dropout)
+    inner = mlp.c_fc(block.ln_2(hidden))
+    # The stock "gelu_new" is this function, spelt out in eight operations.
+    inner = F.gelu(inner, approximate="tanh") if activation == "gelu_new" else mlp.act(inner)
+    return hidden + dropout(mlp.c_proj(inner), mlp.dropout)
+
+
+ARCHITECTURE = Gpt2()

@@ -1,0 +1,63 @@
+"""ModernBERT: rotary positions, a norm before each part, and a window in two layers of three."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from pretrain.errors import UsageError
+from pretrain.model.architecture import Architecture, Shape, split_heads, token_settings
+from pretrain.model.architectures.bert import sizes
+from pretrain.model.attention import Pattern, attend
+from pretrain.model.dropout import dropout
+from pretrain.model.packing import Packed
+
+
+class ModernBert(Architecture):
+    model_types = ("modernbert",)
+    dropout_keys = ("embedding_dropout", "attention_dropout", "mlp_dropout")
+
+    def configure(self, shape: Shape, length: int, tokenizer: Any) -> Any:
+        if shape.h_dim % (2 * shape.num_heads):
+            raise UsageError(
+                f"--arch modernbert rotates pairs of numbers in each head, so --h_dim {shape.h_dim} must be a multiple "
+                f"of twice --num_heads {shape.num_heads}; try {shape.h_dim + shape.num_heads}"
+            )
+        tokens = token_settings(tokenizer)
+        ends = {"cls_token_id": tokens["bos_token_id"], "sep_token_id": tokens["eos_token_id"]}
+        return transformers.ModernBertConfig(**sizes(shape), **tokens, **ends, max_position_embeddings=length)
+
+    def encode(self, model: Any, packed: Packed) -> Tensor:
+        body = model.base_model
+        hidden = dropout(body.embeddings.norm(body.embeddings.tok_embeddings(packed.ids)), body.embeddings.drop)
+        rotations = {}
+        for kind in dict.fromkeys(model.config.layer_types):
+            cos, sin = (x[0, :, None] for x in body.rotary_emb(hidden, packed.positions[None], kind))
+            half = sin.shape[-1] // 2
+            rotations[kind] = cos, torch.cat([-sin[..., :half], sin[..., half:]], -1)
+        for layer, kind in zip(body.layers, model.config.layer_types, strict=True):
+            window = model.config.sliding_window if kind == "sliding_attention" else None
+            hidden = _layer(layer, hidden, packed, *rotations[kind], window, layer is body.layers[-1])
+        return body.final_norm(hidden)
+
+    def transform(self, model: Any, hidden: Tensor) -> Tensor:
+        return model.head(hidden)
+
+
+def _layer(
+    layer: Any, hidden: Tensor, packed: Packed, cos: Tensor, sin: Tensor, window: int | None, only_predicted: bool
+) -> Tensor:
+    attention, mlp = layer.attn, layer.mlp
+    query, key, value = split_heads(attention.Wqkv, layer.attn_norm(hidden), attention.head_dim).chunk(3, 1)
+    query, key = (torch.addcmul(x * cos, x.roll(attention.head_dim // 2, -1), sin) for x in (query, key))
+    if only_predicted:
+        query, hidden = query.index_select(0, packed.predicted), hidden.index_select(0, packed.predicted)
+    pattern = Pattern(attention.head_dim**-0.5, attention.attention_dropout if layer.training else 0.0, window)
+    attended = attend(query, key, value, packed, pattern, only_predicted)
+    hidden = hidden + dropout(attention.Wo(attended), attention.out_drop)
+    inner, gate = mlp.Wi(layer.mlp_norm(hidden)).chunk(2, -1)
+    return hidden + mlp.Wo(dropout(mlp.act(inner.contiguous()) * gate, mlp.drop))
+
+
+ARCHITECTURE = ModernBert()

@@ -1,0 +1,26 @@
+"""Attention within each sequence of a packed batch, by the way that suits the device."""
+
+from torch import Tensor
+
+from pretrain.model.attention import blocks, buckets
+from pretrain.model.attention.pattern import Pattern
+from pretrain.model.packing import Packed
+
+__all__ = ["Pattern", "attend"]
+
+# Beyond this the blocks' stored weights outgrow their gain in speed; torch's fused CPU kernel stores none.
+_LONGEST_BLOCK = 1024
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, packed: Packed, pattern: Pattern, only_predicted: bool) -> Tensor:
+    """Takes (tokens, heads, head size) and returns (tokens, hidden size).
+
+    With `only_predicted`, the query and the result have rows for the predicted tokens alone.
+    """
+    is_long = pattern.window is None and not pattern.dropout and packed.lengths.max() > _LONGEST_BLOCK
+    if query.device.type == "cpu" and not is_long:
+        return blocks.attend(query, key, value, packed, pattern, only_predicted).flatten(1)
+    if only_predicted:
+        query = query.new_zeros(key.shape).index_copy(0, packed.predicted, query)
+    output = buckets.attend(query, key, value, packed, pattern).flatten(1)
+    return output.index_select(0, packed.predicted) if only_predicted else output
