@@ -2,6 +2,7 @@
 
 from pretrain.data.reading.corpus import Corpus, open_corpus, open_validation
 from pretrain.data.reading.options import ReadOptions, ReadReport
+from pretrain.data.reading.rows import Columns, Row
 from pretrain.data.reading.source import Source
 
-__all__ = ["Corpus", "ReadOptions", "ReadReport", "Source", "open_corpus", "open_validation"]
+__all__ = ["Columns", "Corpus", "ReadOptions", "ReadReport", "Row", "Source", "open_corpus", "open_validation"]

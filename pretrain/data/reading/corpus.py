@@ -19,6 +19,7 @@ from pretrain.data.reading.source import FileSource, Source
 from pretrain.errors import UsageError
 
 _HUB_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_DEFAULT_DATASET = "Salesforce/wikitext"
 _HUB_PREFIX = "hf://datasets/"
 _FILE_SUFFIXES = {*FORMATS, *compression.SUFFIXES, ".zip", ".tar", ".xlsx", ".conll"}
 
@@ -36,11 +37,11 @@ def open_corpus(
     sources = _sources(name, config, options, streaming, flag)
     train = _first_of(sources, "train", UNMARKED)
     if train is None:
-        example = next((source.files[0].path for source in sources.values() if isinstance(source, FileSource)), None)
-        remedy = f"name a file or subfolder, as in {flag} {example}" if example and os.path.isdir(name) else None
+        local = [source for source in sources.values() if isinstance(source, FileSource) and os.path.isdir(name)]
+        example = f", as in {flag} {local[0].files[0].path}" if local and local[0].files else ""
         raise UsageError(
             f"{flag} {name} has no training data, only {' and '.join(sorted(sources)) or 'empty splits'}; "
-            f"to train on such a split, {remedy or 'name its files alone'}"
+            f"to train on such a split, name its file or subfolder{example}"
         )
     corpus = Corpus(train, sources.get("validation"))
     _log_choice(sources, [corpus.train, corpus.validation])
@@ -65,10 +66,9 @@ def _first_of(sources: dict[str, Source], *splits: str) -> Source | None:
 
 def _log_choice(sources: dict[str, Source], chosen: list[Source | None]) -> None:
     for source in sources.values():
-        if not isinstance(source, FileSource) or (len(sources) == 1 and source.files[:1] == [_file(Path(source.name))]):
-            continue
-        names = listed([file.path for file in source.files])
-        logger.info("{}: {} {}", source.name, "reading" if source in chosen else "skipped", names)
+        if isinstance(source, FileSource) and source.name != str(source.files[0].path if source.files else ""):
+            names = listed([file.path for file in source.files])
+            logger.info("{}: {} {}", source.name, "reading" if source in chosen else "skipped", names)
 
 
 def _sources(name: str, config: str | None, options: ReadOptions, streaming: bool, flag: str) -> dict[str, Source]:
@@ -82,27 +82,20 @@ def _sources(name: str, config: str | None, options: ReadOptions, streaming: boo
         near = _near_path(path)
         hint = f"did you mean {near}? " if near else ""
         return hub_sources(name.removeprefix(_HUB_PREFIX), config, options, streaming, flag, hint)
-    splits = _local_files(name, path, config, flag)
     return {
-        split: FileSource(f"{path} ({split})" if split else str(path), list(map(_file, paths)), options)
-        for split, paths in splits.items()
+        split: FileSource(f"{path} ({split})" if split else str(path), [DataFile(at, str(at)) for at in paths], options)
+        for split, paths in _local_files(name, path, config, flag).items()
     }
 
 
-def _file(path: Path) -> DataFile:
-    return DataFile(path, str(path))
-
-
 def _is_hub_name(name: str, path: Path) -> bool:
-    if name.startswith(_HUB_PREFIX):
+    if os.path.lexists(path):
+        return False
+    if name.startswith(_HUB_PREFIX) or name == _DEFAULT_DATASET:
         return True
-    looks_local = path.suffix.lower() in _FILE_SUFFIXES or stem_and_suffix(path.name)[1] in FORMATS
-    return (
-        bool(_HUB_NAME.fullmatch(name))
-        and not looks_local
-        and not os.path.isdir(path.parts[0])
-        and not os.path.lexists(path)
-    )
+    if not _HUB_NAME.fullmatch(name) or os.path.isdir(path.parts[0]):
+        return False
+    return path.suffix.lower() not in _FILE_SUFFIXES and stem_and_suffix(path.name)[1] not in FORMATS
 
 
 def _local_files(name: str, path: Path, config: str | None, flag: str) -> Splits:

@@ -1,4 +1,4 @@
-"""One file of a corpus: its format, and the texts in it."""
+"""One file of a corpus: its format, and its content."""
 
 import re
 from collections.abc import Iterator
@@ -11,10 +11,8 @@ from pretrain.data.reading.formats import compression
 from pretrain.data.reading.formats.csv_records import csv_table
 from pretrain.data.reading.formats.decoding import text_chunks
 from pretrain.data.reading.formats.json_records import json_table
-from pretrain.data.reading.formats.lines import plain_documents
-from pretrain.data.reading.formats.table import Broken, Table
+from pretrain.data.reading.formats.table import Table
 from pretrain.data.reading.options import Reading
-from pretrain.data.reading.text_column import column_texts
 
 # The values enter stored fingerprints, so they never change.
 FORMATS = {
@@ -27,7 +25,7 @@ FORMATS = {
 }
 _COLUMNAR_SIGNATURE = re.compile(rb"PAR1\x15|ARROW1\0\0|\xff\xff\xff\xff..\0\0", re.DOTALL)
 
-Texts = Iterator[tuple[int, str | Broken]]
+Content = Table | Iterator[str]  # plain text comes in chunks
 
 
 def stem_and_suffix(name: str) -> tuple[str, str]:
@@ -59,8 +57,7 @@ class DataFile:
             raise compression.unreadable(self.name, error) from None
 
     @contextmanager
-    def open(self, reading: Reading) -> Iterator[Table | Iterator[str]]:
-        """The file as a table, or as chunks of text if it is plain."""
+    def open(self, reading: Reading) -> Iterator[Content]:
         with closing(compression.byte_chunks(self.path, reading)) as rest:
             head = next(rest, b"")
             text = text_chunks(chain([head], rest), reading)
@@ -77,12 +74,3 @@ class DataFile:
             else:
                 yield text
         reading.reached(self.size)
-
-    @contextmanager
-    def texts(self, reading: Reading) -> Iterator[tuple[str, Texts]]:
-        """What the numbers count, and the numbered texts as the file has them."""
-        with self.open(reading) as content:
-            if isinstance(content, Table):
-                yield content.unit, column_texts(content, reading)
-            else:
-                yield "line", plain_documents(content, reading)

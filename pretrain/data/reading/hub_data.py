@@ -4,19 +4,21 @@ import importlib.util
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from loguru import logger
 
-from pretrain.data.reading.data_file import DataFile, Texts
+from pretrain import hub
+from pretrain.data.reading.data_file import Content, DataFile
 from pretrain.data.reading.formats.table import Record, table_of
 from pretrain.data.reading.options import Reading, ReadOptions
 from pretrain.data.reading.saved_layouts import standard_splits
 from pretrain.data.reading.source import FileSource, Source
-from pretrain.data.reading.text_column import column_texts
 from pretrain.errors import RunFailed, UsageError
 
+_ANSWER_SECONDS = 9
 _REPOSITORY_PREFIX = re.compile(r"^hf://datasets/[^@]+@[^/]+/")
 
 
@@ -24,10 +26,8 @@ def hub_sources(
     name: str, config: str | None, options: ReadOptions, streaming: bool, flag: str, hint: str
 ) -> dict[str, Source]:
     """The splits of a hub data set. `hint` is added to a refusal."""
-    from pretrain import hub
-
     ways_out = f"{hint}{flag} PATH reads local files, and {flag} sample needs no network"
-    problem = hub.problem()
+    problem = hub.problem() or _problem_with(name)
     import datasets
 
     # `datasets` takes names like "text" and "json" for its own loaders, and would read the working directory.
@@ -52,6 +52,21 @@ def hub_sources(
     }
 
 
+def _problem_with(name: str) -> str | None:
+    """A hub that is up may still fail for data sets, where `datasets` would wait or retry for minutes."""
+    from huggingface_hub import get_session, hf_hub_url
+
+    try:
+        card = hf_hub_url(name, "README.md", repo_type="dataset")
+        status = get_session().head(card, timeout=_ANSWER_SECONDS).status_code
+    except ValueError:  # not a valid name, which `datasets` explains
+        return None
+    except Exception as error:  # the hub's client has changed its HTTP library between versions
+        return f"the Hugging Face hub gave no answer for it ({_described(error)})"
+    is_failing = status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS
+    return f"the Hugging Face hub answers with HTTP {status}" if is_failing else None
+
+
 @contextmanager
 def _offline(is_offline: bool) -> Iterator[None]:
     """`datasets` looks in its cache only after the hub fails, which can take for ever, and has no argument for it."""
@@ -68,7 +83,7 @@ def _offline(is_offline: bool) -> Iterator[None]:
 def _why_not_loaded(error: Exception, config: str | None, problem: str | None) -> str:
     if problem:
         which = f" with config {config}" if config else ""
-        return f"is not a local path or in the cache{which}, and the Hugging Face hub can't be used: {problem}"
+        return f"is neither a local path nor in the cache{which}, and {problem}"
     detail = _described(error)
     if "Config name is missing" in detail or "BuilderConfig" in detail:
         return f"needs one of its configs as --dataset_config: {detail.partition(' Example of usage')[0]}"
@@ -113,8 +128,8 @@ class StreamedSource(Source):
         return f"{self.name}, shard {index}"
 
     @contextmanager
-    def _texts(self, index: int, reading: Reading) -> Iterator[tuple[str, Texts]]:
-        yield "row", column_texts(table_of(self._records(index), unit="row"), reading)
+    def _open(self, index: int, reading: Reading) -> Iterator[Content]:
+        yield table_of(self._records(index), unit="row")
 
     def _records(self, index: int) -> Iterator[Record]:
         try:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pretrain.data.reading.data_file import Texts
+from pretrain.data.reading.data_file import Content
 from pretrain.data.reading.fingerprints import digest_of
-from pretrain.data.reading.formats.lines import plain_documents, utf8_size
+from pretrain.data.reading.formats.lines import utf8_size
 from pretrain.data.reading.options import Reading, ReadOptions
 from pretrain.data.reading.source import Source
 from pretrain.errors import UsageError
@@ -22,8 +22,8 @@ class SampleSource(Source):
         super().__init__("sample", ReadOptions(documents="paragraph"), sum(map(utf8_size, self._topics)), 1)
 
     @contextmanager
-    def _texts(self, index: int, reading: Reading) -> Iterator[tuple[str, Texts]]:
-        yield "line", plain_documents(self._chunks(reading), reading)
+    def _open(self, index: int, reading: Reading) -> Iterator[Content]:
+        yield self._chunks(reading)
 
     def _chunks(self, reading: Reading) -> Iterator[str]:
         for topic in self._topics:

@@ -1,25 +1,26 @@
 """A source: one split of one data set, read as clean documents."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 from loguru import logger
 
-from pretrain.data.reading.data_file import DataFile, Texts
+from pretrain.data.reading.cleaning import cleaned
+from pretrain.data.reading.data_file import Content, DataFile
 from pretrain.data.reading.fingerprints import content_hashes, digest_of, edge_hash
-from pretrain.data.reading.formats.lines import BYTE_ORDER_MARK, MAX_RECORD_BYTES, check_size, utf8_size
-from pretrain.data.reading.formats.table import Broken
+from pretrain.data.reading.formats.lines import MAX_RECORD_BYTES, plain_documents, too_large, utf8_size
+from pretrain.data.reading.formats.table import Broken, Table
 from pretrain.data.reading.options import Notices, Reading, ReadOptions, ReadReport
+from pretrain.data.reading.rows import Columns, Row, as_table, cells_of
+from pretrain.data.reading.text_column import column_texts
 from pretrain.errors import UsageError
 
 # Raise it when the same bytes and options come to give other documents, so that token caches are rebuilt.
 _READER_VERSION = 1
-_PADDING = BYTE_ORDER_MARK + "".join(filter(str.isspace, map(chr, range(0x3001))))
 _SURELY_SHORT = MAX_RECORD_BYTES // 4
 
 
@@ -54,6 +55,30 @@ class Source(ABC):
         yield from self._cleaned(index, report, set(report.bad_records))
         _log_skipped(self.name, report.bad_records[bad_before:])
 
+    def rows(self, choose: Callable[[Columns], Sequence[str]], report: ReadReport | None = None) -> Iterator[Row]:
+        """Every row, with the cells of the columns that `choose` picks in each file.
+
+        Blank rows keep their place, and so do the broken ones that `max_bad_records` allows, as blank rows.
+        """
+        report = ReadReport() if report is None else report
+        skipped, bad_before = set(report.bad_records), len(report.bad_records)
+        for index in range(self.shard_count):
+            reading = Reading(self._shard_name(index), self._options, report, self._notices)
+            with self._open(index, reading) as content:
+                table = as_table(content, reading)
+                # A file with no columns is empty or wholly broken, and offers no choice.
+                columns = choose(Columns(table, reading)) if table.columns else []
+                for number, record in table.records(list(dict.fromkeys(columns))):
+                    place = f"{reading.name}, {table.unit} {number}"
+                    cells = cells_of(record, columns, self._options.encoding)
+                    if isinstance(cells, Broken):
+                        self._skip(f"{place}: {cells.why}", report, skipped)
+                        cells = ("",) * len(columns)
+                    if not columns:
+                        raise UsageError(f"{place}: the file has no record with a column; mend it or leave it out")
+                    yield Row(place, cells)
+        _log_skipped(self.name, report.bad_records[bad_before:])
+
     def fingerprint(self, cache_dir: Path) -> str:
         """A hash of the content and of how it is read, wherever it lies."""
         return digest_of([_READER_VERSION, asdict(self._options), self._identity(cache_dir)])
@@ -64,8 +89,8 @@ class Source(ABC):
         return digest_of([options.text_column, options.encoding, options.documents, self._quick_identity()])
 
     @abstractmethod
-    def _texts(self, index: int, reading: Reading) -> AbstractContextManager[tuple[str, Texts]]:
-        """Open a shard: what its numbers count, and its numbered texts."""
+    def _open(self, index: int, reading: Reading) -> AbstractContextManager[Content]:
+        """Open a shard."""
 
     @abstractmethod
     def _quick_identity(self) -> Any:
@@ -78,33 +103,21 @@ class Source(ABC):
         return self.name
 
     def _cleaned(self, index: int, report: ReadReport, skipped: set[str]) -> Iterator[str]:
-        name = self._shard_name(index)
-        with self._texts(index, Reading(name, self._options, report, self._notices)) as (unit, texts):
+        reading = Reading(self._shard_name(index), self._options, report, self._notices)
+        with self._open(index, reading) as content:
+            unit = content.unit if isinstance(content, Table) else "line"
+            texts = column_texts(content, reading) if isinstance(content, Table) else plain_documents(content, reading)
             for number, text in texts:
-                if isinstance(text, Broken):
-                    self._skip(f"{name}, {unit} {number}: {text.why}", report, skipped)
-                    continue
-                if len(text) > _SURELY_SHORT:
-                    check_size(utf8_size(text), f"{name}, {unit} {number}", "split it into shorter documents")
-                if text.isascii():
-                    document = text.strip()
-                elif _is_unicode(text):
-                    document = normalize("NFC", text.strip(_PADDING))
-                else:
-                    self._skip(f"{name}, {unit} {number}: {self._why_undecodable()}", report, skipped)
-                    continue
-                if not document:
-                    report.blank += 1
-                elif "\0\0" in document:  # one may be a stray; a run is a hole in the file, or binary data
-                    self._skip(f"{name}, {unit} {number}: it holds zero bytes, not text", report, skipped)
-                else:
+                if isinstance(text, str) and len(text) > _SURELY_SHORT and utf8_size(text) > MAX_RECORD_BYTES:
+                    raise too_large(f"{reading.name}, {unit} {number}", "split it into shorter documents")
+                document = text if isinstance(text, Broken) else cleaned(text, self._options.encoding)
+                if isinstance(document, Broken):
+                    self._skip(f"{reading.name}, {unit} {number}: {document.why}", report, skipped)
+                elif document:
                     report.documents += 1
                     yield document
-
-    def _why_undecodable(self) -> str:
-        if self._options.encoding:
-            return f"it has bytes or escapes that are not valid text in --encoding {self._options.encoding}"
-        return "it has bytes or escapes that are not valid in the encoding of the rest (--encoding names another)"
+                else:
+                    report.blank += 1
 
     def _skip(self, fault: str, report: ReadReport, skipped: set[str]) -> None:
         if fault in skipped:
@@ -126,8 +139,8 @@ class FileSource(Source):
     def _shard_name(self, index: int) -> str:
         return self.files[index].name
 
-    def _texts(self, index: int, reading: Reading) -> AbstractContextManager[tuple[str, Texts]]:
-        return self.files[index].texts(reading)
+    def _open(self, index: int, reading: Reading) -> AbstractContextManager[Content]:
+        return self.files[index].open(reading)
 
     def _identity(self, cache_dir: Path) -> Any:
         hashes = content_hashes([file.path for file in self.files], cache_dir)
@@ -135,15 +148,6 @@ class FileSource(Source):
 
     def _quick_identity(self) -> Any:
         return [[file.format, edge_hash(file.path)] for file in self.files]
-
-
-def _is_unicode(text: str) -> bool:
-    """Lone surrogates come from undecodable bytes or from half of a JSON escape, and no tokenizer takes them."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
 
 
 def _log_skipped(name: str, bad_records: list[str]) -> None:

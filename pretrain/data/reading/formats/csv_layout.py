@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 
-from pretrain.data.reading.formats.csv_rows import NO_SEPARATOR, CsvRow, Dialect, csv_rows
+from pretrain.data.reading.formats.csv_rows import NO_SEPARATOR, Dialect, csv_rows
 from pretrain.data.reading.formats.lines import BYTE_ORDER_MARK
-from pretrain.data.reading.formats.table import Broken, folded
+from pretrain.data.reading.formats.table import SAMPLE_CHARACTERS, SAMPLE_RECORDS, Broken, folded
 from pretrain.data.reading.options import Reading
 from pretrain.errors import UsageError
 
@@ -28,14 +28,15 @@ class Layout:
 class _Candidate:
     layout: Layout
     names_the_text: bool
+    opens_the_file: bool
     fit: float
     """The share of the rows below that have the header's width."""
 
     @property
-    def rank(self) -> tuple[bool, bool, bool, float]:
-        has_columns = len(self.layout.columns) > 1
-        # One column fits any file, so it wins only by its name.
-        return self.names_the_text, has_columns and self.fit > 0.5, has_columns and self.names_the_text, self.fit
+    def rank(self) -> tuple[bool, bool, float]:
+        # One column fits any file, so it must not beat a header that splits, even above broken rows.
+        splits = len(self.layout.columns) > 1 and (self.fit > 0.5 or self.opens_the_file)
+        return self.names_the_text, splits, self.fit
 
 
 def is_empty(line: str) -> bool:
@@ -55,12 +56,7 @@ def find_layout(head: list[str], usual_separator: str, reading: Reading) -> Layo
         head = [*head[:first], "", *head[first + 1 :]]
     candidates = [candidate for separator in separators if (candidate := _candidate(head, separator, reading))]
     if candidates:
-        best = max(candidates, key=lambda candidate: candidate.rank)
-        # A header that splits is not one column, even when the rows below it are broken.
-        rivals = [each for each in candidates if each.layout.header_line == best.layout.header_line]
-        if best.names_the_text or len(best.layout.columns) > 1:
-            return best.layout
-        return max(rivals, key=lambda candidate: (len(candidate.layout.columns) > 1, candidate.fit)).layout
+        return max(candidates, key=lambda candidate: candidate.rank).layout
     raise UsageError(
         f"{reading.name}, line {first + 1}: this looks like data, not a header; add a first line that names the "
         "columns, or give --text_column if it is a header. A file of one document a line should end in .txt"
@@ -71,7 +67,7 @@ def _candidate(head: list[str], separator: str, reading: Reading) -> _Candidate 
     dialect = Dialect(separator, quoted=separator != "\t" or not _has_literal_quotes(head, reading))
     rows = [
         (row.line, [cell.strip() for cell in row.cells])
-        for row in _sample(head, dialect, reading)
+        for row in islice(csv_rows(head, dialect, reading), _SAMPLE_ROWS)
         if not isinstance(row.cells, Broken) and any(cell.strip() for cell in row.cells)
     ]
     cells = [row for _, row in rows]
@@ -84,11 +80,7 @@ def _candidate(head: list[str], separator: str, reading: Reading) -> _Candidate 
     line, columns = rows[index]
     below = cells[index + 1 :]
     fit = sum(fits(row, columns) for row in below) / len(below) if below else 1.0
-    return _Candidate(Layout(dialect, line, columns), names_the_text, fit)
-
-
-def _sample(head: list[str], dialect: Dialect, reading: Reading) -> list[CsvRow]:
-    return list(islice(csv_rows(head, dialect, reading), _SAMPLE_ROWS))
+    return _Candidate(Layout(dialect, line, columns), names_the_text, index == 0, fit)
 
 
 def fits(cells: list[str], columns: list[str]) -> bool:
@@ -100,31 +92,33 @@ def fits(cells: list[str], columns: list[str]) -> bool:
 
 def _has_literal_quotes(head: list[str], reading: Reading) -> bool:
     """Spreadsheets quote a TSV's cells as in CSV; most programs write quotes as ordinary characters."""
-    widths = [line.count("\t") for line in head if line.strip()][_MAX_TITLE_ROWS:] or [
-        line.count("\t") for line in head if "\t" in line
-    ]
-    if len(set(widths)) != 1:
-        return False
+    widths = {line.count("\t") for line in head if "\t" in line and not is_empty(line)}
     # The sample may end inside a cell, so its last quote can be open and still be sound.
-    rows = list(csv_rows([*head, '"'] if len(head) >= _SAMPLE_ROWS else head, Dialect("\t"), reading))
-    return any(isinstance(row.cells, Broken) and row.line <= len(head) for row in rows)
+    is_cut = len(head) >= SAMPLE_RECORDS or sum(map(len, head)) + len(head) > SAMPLE_CHARACTERS
+    rows = csv_rows([*head, '"'] if is_cut else head, Dialect("\t"), reading)
+    return len(widths) == 1 and any(isinstance(row.cells, Broken) and row.line <= len(head) for row in rows)
 
 
 def _row_naming_the_text(rows: list[list[str]], text_column: str | None) -> int | None:
     wanted = folded(text_column or "text")
     for index, row in enumerate(rows[: _MAX_TITLE_ROWS + 1]):
-        if wanted not in (folded(cell) for cell in row if len(cell) < 1000):
-            continue
-        # Below the first row, "text" may as well be a value.
-        if index == 0 or text_column or (_are_names(row) and not _has_table_above(rows, index)):
+        names = [folded(cell[:1000]) for cell in row]
+        if wanted in names and (index == 0 or text_column or _heads_a_column(rows, index, names.index(wanted))):
             return index
     return None
 
 
-def _has_table_above(rows: list[list[str]], index: int) -> bool:
-    filled = _filled(rows[index])
-    as_full = [row for row in rows[:index] if _filled(row) >= filled and len(row) == len(rows[index])]
-    return filled > 1 and len(as_full) > 1 and _are_names(as_full[0]) and not as_full[0][0].endswith(":")
+def _heads_a_column(rows: list[list[str]], index: int, column: int) -> bool:
+    """Below the first row, the word "text" may be a value under an earlier header."""
+    row = rows[index]
+    if not _are_names(row):
+        return False
+    above = [other for other in rows[:index] if len(other) == len(row) and _filled(other) >= _filled(row)]
+    if not above or not _are_names(above[0]):
+        return True
+    below = [other[column] for other in rows[index + 1 :] if len(other) > column]
+    has_prose_below = any(" " in cell or not cell.isascii() for cell in below)
+    return has_prose_below and not any(_is_sentence(other[column]) for other in above)
 
 
 def _first_row_of_names(rows: list[list[str]], separator: str) -> int | None:
@@ -145,13 +139,10 @@ def _filled(row: list[str]) -> int:
 
 
 def _are_names(row: list[str]) -> bool:
-    return not any(
-        len(cell) > 48 or len(cell.split()) > 4 or _NUMBER_OR_DATE.fullmatch(cell) or _ends_a_sentence(cell)
-        for cell in row
-    )
+    return not any(_NUMBER_OR_DATE.fullmatch(cell) or _is_sentence(cell) for cell in row)
 
 
-def _ends_a_sentence(cell: str) -> bool:
-    return cell.endswith(("。", "！", "？")) or (
-        cell.endswith((".", "!", "?")) and len(cell.split()) > 1 and len(cell) > 10
-    )
+def _is_sentence(cell: str) -> bool:
+    if len(cell) > 48 or len(cell.split()) > 4 or cell.endswith(("。", "！", "？")):
+        return True
+    return cell.endswith((".", "!", "?")) and " " in cell and len(cell) > 10  # unlike "Item no."

@@ -2,7 +2,6 @@
 
 import csv
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -43,17 +42,20 @@ class _Lines:
     """Numbered lines that can be put back."""
 
     def __init__(self, lines: Iterable[str]) -> None:
-        self._fresh = enumerate(lines, 1)
-        self._returned: deque[tuple[int, str]] = deque()
+        self._stack: list[Iterator[tuple[int, str]]] = [enumerate(lines, 1)]
 
     def __iter__(self) -> "_Lines":
         return self
 
     def __next__(self) -> tuple[int, str]:
-        return self._returned.popleft() if self._returned else next(self._fresh)
+        while self._stack:
+            if line := next(self._stack[-1], None):
+                return line
+            self._stack.pop()
+        raise StopIteration
 
-    def put_back(self, first: int, lines: list[str]) -> None:
-        self._returned.extendleft(reversed(list(enumerate(lines, first))))
+    def put_back_all_but_first(self, text: str, number: int) -> None:
+        self._stack.append(enumerate((match[1] for match in re.finditer("\n(.*)", text)), number + 1))
 
 
 class _Parser:
@@ -75,16 +77,17 @@ class _Parser:
             return CsvRow(number, cells, line)
         if not self._opens_a_cell(text):
             return CsvRow(number, Broken('text follows a closing quote; a quote within a cell is written ""'), line)
-        row = Pieces(reading, "a quote that opens on this line is probably never closed")
+        row = Pieces(reading, "\n", "a quote that opens on this line is probably never closed")
         row.add(text, number)
         for _, following in source:
-            row.add(following.lstrip(BYTE_ORDER_MARK), number)
-            if '"' in following and not self._leaves_it_open(row.parts[-1]):
-                text = "\n".join(row.parts)
-                if (cells := self._cells(text)) is not None:
-                    return CsvRow(number, cells, text)
+            following = following.lstrip(BYTE_ORDER_MARK)
+            row.add(following, number)
+            if '"' in following and not self._leaves_it_open(following):
                 break
-        source.put_back(number + 1, row.parts[1:])
+        text = row.take()
+        if (cells := self._cells(text)) is not None:
+            return CsvRow(number, cells, text)
+        source.put_back_all_but_first(text, number)
         return CsvRow(number, Broken("a quote opens on this line and is not closed at the end of a cell"), line)
 
     def _cells(self, text: str) -> list[str] | None:

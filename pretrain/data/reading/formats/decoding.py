@@ -45,15 +45,11 @@ def _decoded(chunks: Iterator[bytes], reading: Reading) -> Iterator[str]:
             continue
         chunk += next(chunks, b"")
         rest = chain([chunk], chunks)
-        if codecs.utf_8_decode(chunk, "ignore", False)[0].isascii() or not _is_utf8_file(chunk):
-            yield from _decoded_legacy(chunk, rest, line, reading)
-        else:
+        if detection.is_mostly_utf8(chunk):
             yield from _decoded_as("utf-8", rest)
+        else:
+            yield from _decoded_legacy(chunk, rest, line, reading)
         return
-
-
-def _is_utf8_file(sample: bytes) -> bool:
-    return detection.is_utf8(sample) or detection.is_mostly_utf8(sample)
 
 
 def _evident_encoding(head: bytes, reading: Reading) -> str | None:

@@ -4,6 +4,7 @@ import codecs
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8",
@@ -26,16 +27,23 @@ _SAMPLE_BYTES = 1 << 16
 # What Windows-1252 makes of UTF-8.
 MOJIBAKE = re.compile(rb"[\xc2\xc3][\xa0-\xbf]|\xe2\x80[\x80-\xbf]|\xef\xbb\xbf|(?:[\xc2-\xf4][\x80-\xbf]{1,3}){2}")
 _WORD_BEYOND_ASCII = re.compile(rb"(?<![A-Za-z\x80-\xff])[A-Za-z]*+[\x80-\xff][A-Za-z\x80-\xff]*")
+_SYMBOL_BYTE = re.compile(rb"[\x80-\xbf\xd7\xf7]")
 _UPPER, _LOWER = "À-ÖØ-ÞŠŒŽŸ", "ß-öø-ÿšœž"
 _LETTER, _SYMBOL = f"[A-Za-z{_UPPER}{_LOWER}]", "[¡-¬¯-³¶¸¹¼-¿×÷ƒ†‡ˆ‰˜‚„‹›]"
+_ACCENTED = f"[{_UPPER}{_LOWER}]"
 _UNLIKELY_WORD = re.compile(
-    f"[a-z{_LOWER}][{_UPPER}]|{_LETTER}{_SYMBOL}+{_LETTER}|[{_UPPER}{_LOWER}]{{4}}|[¤¦¨¬¯¸ƒˆ˜\ufffd]"
-    f"|^(?=.{{3}})[^A-Za-z]*[{_UPPER}{_LOWER}][^A-Za-z]*[{_UPPER}{_LOWER}][^A-Za-z]*$|^[{_UPPER}]{{2}}$"
-    f"|[{_UPPER}][¢-¥§¶¼-¾±]"
+    f"""
+      [a-z{_LOWER}][{_UPPER}]                                    # a capital after a small letter
+    | {_LETTER}{_SYMBOL}+{_LETTER} | [{_UPPER}][¢-¥§¶¼-¾±]       # a symbol that stands for a letter
+    | [¤¦¨¬¯¸ƒˆ˜\ufffd]                                          # characters that nobody types
+    | {_ACCENTED}{{4}} | ^[{_UPPER}]{{2}}$                       # accents alone: another script
+    | ^(?=.{{3}}) [^A-Za-z]* {_ACCENTED} [^A-Za-z]* {_ACCENTED} [^A-Za-z]*$
+    """,
+    re.VERBOSE,
 )
 # The letters beyond ASCII of the languages written in each encoding. A general detector scores these alike.
 _ALPHABETS = {
-    "cp1252": ["àâæçéèêëîïôœùûüÿ", "äöüßé", "áéíñóúü", "áàâãçéêíóôõúü", "àèéìíòóùú", "åæøéèóòô", "åäöéšž",
+    "cp1252": ["àâçéèêëîïôœùûüÿ", "äöüßé", "áéíñóúü", "áàâãçéêíóôõúü", "àèéìíòóùú", "åæøéóòô", "åäöéšž",
                "áðéíóúýþæöø", "àçèéíïòóúü", "áéèëíïóöúü", "äöõüšž"],
     "cp1250": ["áčďéěíňóřšťúůýž", "áäčďéíĺľňóôŕšťúýž", "ąćęłńóśźż", "áéíóöőúüű", "čćđšž", "ăâîşţ"],
     "cp1254": ["âçğıİîöşûü"],
@@ -58,7 +66,8 @@ def unmarked_wide_encoding(head: bytes) -> str | None:
         except UnicodeError:
             continue
         is_clean = all(letter.isspace() or unicodedata.category(letter) not in ("Cc", "Co") for letter in text)
-        if text and is_clean and ("\n" in text or 2 * sum(map(str.isascii, text)) >= len(text)):
+        is_mostly_ascii = 2 * sum(map(str.isascii, text)) >= len(text) > 1
+        if is_clean and (is_mostly_ascii or ("\n" in text and not is_utf8(sample))):
             return encoding
     return None
 
@@ -70,8 +79,11 @@ def why_not_text(head: bytes) -> str | None:
             return description
     sample = head[:_SAMPLE_BYTES]
     controls = len(sample) - len(sample.translate(None, _CONTROL_BYTES))
-    is_binary = controls > 2 + len(sample) // 50 if not is_utf8(sample) else controls > 2 + len(sample) // 5
-    if is_binary or (b"\0" in sample[:512] and not is_utf8(sample)):
+    if is_utf8(sample):
+        is_binary = controls > 2 + len(sample) // 5
+    else:
+        is_binary = controls > 2 + len(sample) // 50 or b"\0" in sample[:512]
+    if is_binary:
         return "a binary file; name text, JSON, CSV, Parquet or Arrow, or give --encoding if it is UTF-16 text"
     return None
 
@@ -87,13 +99,13 @@ def is_utf8(data: bytes) -> bool:
 
 def is_mostly_utf8(data: bytes) -> bool:
     """Whether the bytes beyond ASCII are UTF-8 with some damage, rather than another encoding."""
-    text = data.decode("utf-8", "replace")
-    broken = text.count("\ufffd")
-    whole = len(text) - len(text.encode("ascii", "ignore")) - broken
-    return whole > broken
+    text = data.decode("utf-8", "ignore")
+    whole = len(text) - len(text.encode("ascii", "ignore"))
+    return whole > 0 and (is_utf8(data) or whole > len(data) - len(text.encode()))
 
 
 def is_plausibly_windows_1252(data: bytes) -> bool:
+    """Whether the words with bytes beyond ASCII look Western, and no more like those of a neighbouring encoding."""
     words = b" ".join(_WORD_BEYOND_ASCII.findall(data)[:2000])
     text = words.decode("cp1252", "replace")
     split = text.split(" ")
@@ -102,22 +114,26 @@ def is_plausibly_windows_1252(data: bytes) -> bool:
     # Icelandic and Faroese never have these letters without acute accents; misread Turkish does.
     if re.search("[ðþýÐÞÝ]", text) and not re.search("[áéíóúæÁÉÍÓÚÆ]", text):
         return False
-    western = _alphabet_fit(words, "cp1252")
-    return not any(_alphabet_fit(words, rival) > max(western + 0.02, 0.95) for rival in _ALPHABETS)
+    western = max(_alphabet_fits(_letters(words, "cp1252"), "cp1252"))
+    for rival in _ALPHABETS:
+        letters = _letters(words, rival)
+        if len(letters) > 1 and max(_alphabet_fits(letters, rival)) > max(western + 0.02, 0.95):
+            return False
+    return True
 
 
-def _alphabet_fit(words: bytes, encoding: str) -> float:
-    """The largest share of the letters beyond ASCII that one language accounts for."""
-    counts = Counter(words.decode(encoding, "replace"))
-    letters = {
-        letter: count for letter, count in counts.items() if (letter.isalpha() and letter > "ÿ") or "À" <= letter <= "ÿ"
-    }
-    if not letters:
-        return 0.0
-    return max(
-        sum(count for letter, count in letters.items() if letter in alphabet or letter.lower() in alphabet)
-        for alphabet in _ALPHABETS[encoding]
-    ) / sum(letters.values())
+def _letters(words: bytes, encoding: str) -> Counter[str]:
+    """The letters beyond ASCII. Short words with a symbol are left out, as £ and m³ would pass for Polish."""
+    kept = (word for word in words.split() if len(word) > 2 or not _SYMBOL_BYTE.search(word))
+    text = b"".join(kept).decode(encoding, "replace")
+    return Counter(letter for letter in text if letter >= "À" and letter.isalpha())
+
+
+def _alphabet_fits(letters: Counter[str], encoding: str) -> Iterator[float]:
+    """For each language of the encoding, the share of the letters that it accounts for."""
+    for alphabet in _ALPHABETS[encoding]:
+        known = sum(count for letter, count in letters.items() if letter in alphabet or letter.lower() in alphabet)
+        yield known / max(1, letters.total())
 
 
 def likeliest_encoding(data: bytes) -> str | None:

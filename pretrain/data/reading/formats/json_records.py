@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from pretrain.data.reading.formats.lines import BYTE_ORDER_MARK, MAX_RECORD_BYTES, check_size, split_lines, utf8_size
+from pretrain.data.reading.formats.lines import BYTE_ORDER_MARK, MAX_RECORD_BYTES, split_lines, too_large, utf8_size
 from pretrain.data.reading.formats.table import Broken, Record, Row, Table, folded, table_of
 from pretrain.data.reading.options import Reading
 from pretrain.errors import UsageError
@@ -145,7 +145,8 @@ class _ValueStream:
         """Double the unread text, so that a long value is parsed only a few times."""
         parts = [self._text[self._at :]]
         held = size = utf8_size(parts[0])
-        check_size(held, f"{self._name}, line {self._line}", "save the records as JSON Lines or as one array")
+        if held > MAX_RECORD_BYTES:
+            raise too_large(f"{self._name}, line {self._line}", "save the records as JSON Lines or as one array")
         for chunk in self._chunks:
             parts.append(chunk)
             size += utf8_size(chunk)

@@ -9,6 +9,7 @@ from pretrain.errors import UsageError
 
 BYTE_ORDER_MARK = "\ufeff"
 MAX_RECORD_BYTES = 256 << 20
+_PARTS_IN_A_BLOCK = 4096
 _DOS_END_OF_FILE = "\x1a"
 _MARKS_OPENING_A_LINE = re.compile(f"^{BYTE_ORDER_MARK}+", re.MULTILINE)
 
@@ -16,29 +17,35 @@ _MARKS_OPENING_A_LINE = re.compile(f"^{BYTE_ORDER_MARK}+", re.MULTILINE)
 class Pieces:
     """The parts of one record, refused as soon as they pass the size limit."""
 
-    def __init__(self, reading: Reading, remedy: str) -> None:
-        self.parts: list[str] = []
-        self._bytes = 0
+    def __init__(self, reading: Reading, separator: str, remedy: str) -> None:
         self._name = reading.name
+        self._separator = separator
         self._remedy = remedy
+        self._blocks: list[str] = []
+        self._parts: list[str] = []
+        self.size = 0
 
     def add(self, part: str, line: int) -> None:
-        self._bytes += 1 + utf8_size(part)
-        check_size(self._bytes, f"{self._name}, line {line}", self._remedy)
-        self.parts.append(part)
+        self.size += 1 + utf8_size(part)
+        if self.size > MAX_RECORD_BYTES:
+            raise too_large(f"{self._name}, line {line}", self._remedy)
+        if len(self._parts) == _PARTS_IN_A_BLOCK:  # a short string takes many times its length in memory
+            self._blocks.append(self._separator.join(self._parts))
+            self._parts = []
+        self._parts.append(part)
 
-    def take(self, separator: str = "") -> str:
-        parts, self.parts, self._bytes = self.parts, [], 0
-        return separator.join(parts)
+    def take(self) -> str:
+        parts = self._blocks + self._parts
+        self._blocks, self._parts, self.size = [], [], 0
+        return self._separator.join(parts)
 
 
 def utf8_size(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode("utf-8", "replace"))
 
 
-def check_size(size: int, place: str, remedy: str) -> None:
-    if size > MAX_RECORD_BYTES:
-        raise UsageError(f"{place}: one document or record is past the limit of {MAX_RECORD_BYTES >> 20} MB; {remedy}")
+def too_large(place: str, remedy: str) -> UsageError:
+    return UsageError(f"{place}: one document or record is past the limit of {MAX_RECORD_BYTES >> 20} MB; {remedy}")
 
 
 def split_lines(chunks: Iterator[str], reading: Reading) -> Iterator[str]:
@@ -47,7 +54,7 @@ def split_lines(chunks: Iterator[str], reading: Reading) -> Iterator[str]:
 
 
 def _line_blocks(chunks: Iterator[str], reading: Reading) -> Iterator[list[str]]:
-    unfinished = Pieces(reading, "split it into shorter lines")
+    unfinished = Pieces(reading, "", "split it into shorter lines")
     number = 1
     for chunk in chunks:
         lines = chunk.split("\n")
@@ -70,7 +77,7 @@ def plain_documents(chunks: Iterator[str], reading: Reading) -> Iterator[tuple[i
 
 
 def _whole_file(chunks: Iterator[str], reading: Reading) -> Iterator[tuple[int, str]]:
-    document = Pieces(reading, "use --documents paragraph or --documents line")
+    document = Pieces(reading, "", "use --documents paragraph or --documents line")
     for chunk in chunks:
         document.add(chunk, 1)
     text = document.take().removesuffix(_DOS_END_OF_FILE)
@@ -78,12 +85,12 @@ def _whole_file(chunks: Iterator[str], reading: Reading) -> Iterator[tuple[int, 
 
 
 def _paragraphs(lines: Iterator[tuple[int, str]], reading: Reading) -> Iterator[tuple[int, str]]:
-    paragraph = Pieces(reading, "put blank lines between paragraphs, or use --documents line")
+    paragraph = Pieces(reading, "\n", "put blank lines between paragraphs, or use --documents line")
     first = 1
     for number, line in chain(lines, [(0, "")]):
         line = line.lstrip(BYTE_ORDER_MARK)
         if line and not line.isspace():
-            first = first if paragraph.parts else number
+            first = first if paragraph.size else number
             paragraph.add(line, first)
-        elif paragraph.parts:
-            yield first, paragraph.take("\n")
+        elif paragraph.size:
+            yield first, paragraph.take()
