@@ -1,0 +1,130 @@
+"""The token cache: a source tokenised once, then mapped into memory."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+from loguru import logger
+
+from pretrain import files
+from pretrain.data import store
+from pretrain.data.documents import Documents, in_blocks, token_type, tokenise
+from pretrain.data.reading import ReadReport, Source
+from pretrain.data.tokenization import Encoder, Vocabulary, tokenizer_fingerprint
+from pretrain.errors import UsageError
+from pretrain.terminal import Progress
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_LAYOUT_VERSION = 1
+_BLOCK_TEXTS, _BLOCK_CHARACTERS = 20_000, 2_000_000
+_PERCENTILES = (5, 25, 50, 75, 95, 99, 100)
+
+
+@dataclass(frozen=True)
+class CachedSource:
+    name: str
+    key: str
+    documents: Documents
+    summary: dict[str, Any]
+
+
+def tokenised(source: Source, tokenizer: "PreTrainedTokenizerBase", word_starts: bool, cache: Path) -> CachedSource:
+    vocabulary = Vocabulary.of(tokenizer)
+    key = files.digest(_LAYOUT_VERSION, source.fingerprint(cache), tokenizer_fingerprint(tokenizer), word_starts)
+    folder = cache / "tokens" / key
+    was_built = store.is_whole(folder)
+    summary = store.cached(
+        folder,
+        f"tokenising {source.name}",
+        lambda draft: _build(draft, source, Encoder(tokenizer, word_starts), vocabulary, word_starts),
+    )
+    if was_built:
+        skipped = f", less {summary['bad_records']} broken record(s)" if summary["bad_records"] else ""
+        logger.info(f"Using the cached tokens of {source.name}{skipped}")
+    documents = Documents(
+        store.mapped(folder / "tokens.bin", token_type(vocabulary)),
+        store.mapped(folder / "offsets.bin", "<i8"),
+        store.mapped(folder / "hashes.bin", "<u8"),
+        store.mapped(folder / "word_starts.bin", "?") if word_starts else None,
+    )
+    return CachedSource(source.name, key, documents, summary)
+
+
+def _build(folder: Path, source: Source, encoder: Encoder, vocabulary: Vocabulary, words: bool) -> dict[str, Any]:
+    report = ReadReport()
+    lengths: Counter[int] = Counter()
+    identity = xxhash.xxh3_128()
+    written = unknown = text_bytes = 0
+    with ExitStack() as stack:
+        names = ["tokens", "offsets", "hashes"] + ["word_starts"] * words
+        outputs = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
+        progress = stack.enter_context(Progress(f"Tokenising {source.name}", source.size, in_bytes=True))
+        outputs["offsets"].write(np.zeros(1, "<i8").tobytes())
+        for block, block_bytes in _tokenised_blocks(source.documents(report), encoder, vocabulary):
+            outputs["tokens"].write(block.tokens.tobytes())
+            outputs["offsets"].write((block.offsets[1:] + written).tobytes())
+            outputs["hashes"].write(block.hashes.tobytes())
+            if block.word_starts is not None:
+                outputs["word_starts"].write(block.word_starts.tobytes())
+            identity.update(block.tokens.tobytes())
+            lengths.update((np.diff(block.offsets) - 1).tolist())
+            unknown += count_unknown(block, vocabulary)
+            written += len(block.tokens)
+            text_bytes += block_bytes
+            progress.show(report.bytes_read)
+    if not written:
+        raise UsageError(f"The tokenizer keeps nothing of the text in {source.name}; check the data and --tokenizer")
+    documents = lengths.total()
+    if documents < report.documents:
+        logger.warning(f"The tokenizer keeps nothing of {report.documents - documents} document(s) in {source.name}")
+    return {
+        "identity": identity.hexdigest(),
+        "documents": documents,
+        "text_tokens": written - documents,
+        "unknown_tokens": unknown,
+        "text_bytes": text_bytes,
+        "blank_documents": report.blank + report.documents - documents,
+        "bad_records": len(report.bad_records),
+        "lengths": sorted(lengths.items()),
+    }
+
+
+def _tokenised_blocks(
+    texts: Iterator[str], encoder: Encoder, vocabulary: Vocabulary
+) -> Iterator[tuple[Documents, int]]:
+    """Two blocks are under way at once, so that the tokenizer's threads have work while Python reads and writes."""
+
+    def work(block: list[str]) -> tuple[Documents, int]:
+        return tokenise(block, encoder, vocabulary), sum(len(text.encode("utf-8", "replace")) for text in block)
+
+    under_way: deque[Future[tuple[Documents, int]]] = deque()
+    with ThreadPoolExecutor(2) as pool:
+        for block in in_blocks(texts, _BLOCK_TEXTS, _BLOCK_CHARACTERS):
+            under_way.append(pool.submit(work, block))
+            if len(under_way) > 2:
+                yield under_way.popleft().result()
+        while under_way:
+            yield under_way.popleft().result()
+
+
+def count_unknown(documents: Documents, vocabulary: Vocabulary) -> int:
+    if vocabulary.unknown_id is None:
+        return 0
+    is_unknown = documents.tokens == vocabulary.unknown_id
+    is_unknown[documents.offsets[1:] - 1] = False  # the separator may have the same id, as in GPT-2
+    return int(np.count_nonzero(is_unknown))
+
+
+def length_percentiles(sources: list[CachedSource]) -> dict[str, int]:
+    """Of the documents, in tokens."""
+    lengths, counts = np.array(sorted(pair for x in sources for pair in map(tuple, x.summary["lengths"]))).T
+    shares = np.cumsum(counts) * 100
+    return {f"p{p}": int(lengths[np.searchsorted(shares, p * counts.sum())]) for p in _PERCENTILES}

@@ -1,0 +1,80 @@
+"""Objectives: what is predicted in a sequence, and what the model sees of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pretrain.batch import Batch, positions_of, starts_of
+from pretrain.data.noise import mix, uniform
+from pretrain.data.sequences import Sequences
+from pretrain.data.tokenization import Vocabulary
+from pretrain.errors import UsageError
+
+Objective = Callable[[Sequences], Batch]
+
+_ROUNDING, _FATE, _REPLACEMENT = -1, -2, -3  # salts, apart from every position
+_ORDER_BITS = np.uint64(40)
+
+
+@dataclass(frozen=True)
+class Masking:
+    vocabulary: Vocabulary
+    mask_prob: float = 0.15
+    random_replace_prob: float = 0.1
+    unmask_replace_prob: float = 0.1
+
+    def __post_init__(self) -> None:
+        require_mask_token(self.vocabulary)
+
+    def __call__(self, sequences: Sequences) -> Batch:
+        ordinary = np.flatnonzero(self.vocabulary.is_ordinary[sequences.ids])
+        owners = np.repeat(np.arange(len(sequences)), sequences.lengths)[ordinary]
+        noise = mix(sequences.keys[owners] + positions_of(sequences.lengths)[ordinary].astype(np.uint64))
+        chosen = self._choose(sequences, ordinary, owners, noise)
+        predicted, noise = ordinary[chosen], noise[chosen]
+
+        fate = uniform(mix(noise, _FATE))
+        pool = self.vocabulary.ordinary_ids
+        ids = sequences.ids.copy()
+        ids[predicted[fate >= self.random_replace_prob + self.unmask_replace_prob]] = self.vocabulary.mask_id
+        swapped = fate < self.random_replace_prob
+        ids[predicted[swapped]] = pool[mix(noise[swapped], _REPLACEMENT) % np.uint64(len(pool))]
+        return Batch(ids, sequences.lengths, predicted, sequences.ids[predicted])
+
+    def _choose(self, sequences: Sequences, ordinary: np.ndarray, owners: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """Take words in random order up to each sequence's quota; without word starts, each token is a word.
+
+        The word that crosses the quota is taken with the chance that keeps the expected rate exact.
+        """
+        begins_word = np.ones(len(ordinary), bool)
+        if sequences.word_starts is not None:
+            begins_word[1:] = sequences.word_starts[ordinary[1:]] | (np.diff(ordinary) > 1) | (np.diff(owners) > 0)
+        firsts = np.flatnonzero(begins_word)
+        sizes = np.diff(firsts, append=len(ordinary))
+        word_owners = owners[firsts]
+        order = np.argsort(word_owners.astype(np.uint64) << _ORDER_BITS | noise[firsts] >> (64 - _ORDER_BITS))
+
+        counts = np.bincount(owners, minlength=len(sequences))
+        taken_before = starts_of(sizes[order]) - starts_of(counts)[word_owners]
+        rounding = uniform(mix(sequences.keys, _ROUNDING))[word_owners]
+        is_within = taken_before + rounding * sizes[order] < self.mask_prob * counts[word_owners]
+        chosen = np.empty(len(firsts), bool)
+        chosen[order] = is_within | (taken_before == 0)
+        return np.repeat(chosen, sizes)
+
+
+def next_token(sequences: Sequences) -> Batch:
+    has_next = np.ones(len(sequences.ids), bool)
+    has_next[np.cumsum(sequences.lengths) - 1] = False
+    predicted = np.flatnonzero(has_next)
+    return Batch(sequences.ids, sequences.lengths, predicted, sequences.ids[predicted + 1])
+
+
+def require_mask_token(vocabulary: Vocabulary) -> None:
+    for name, token in (("mask", vocabulary.mask_id), ("pad", vocabulary.pad_id)):
+        if token is None:
+            raise UsageError(
+                f"The tokenizer has no {name} token, which masked training needs; choose another --tokenizer, "
+                "train one with --new_tokenizer bpe, or predict the next token with --arch gpt2"
+            )

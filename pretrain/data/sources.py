@@ -1,0 +1,73 @@
+"""From the data flags to opened sources and a tokenizer."""
+
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pretrain import files
+from pretrain.config.flags import DEFAULT_DATASET, DEFAULT_DATASET_CONFIG, DataFlags, ReadingFlags
+from pretrain.config.paths import split_sources
+from pretrain.data import store
+from pretrain.data.reading import Corpus, ReadOptions, Source, open_corpus, open_validation
+from pretrain.data.tokenization import load_tokenizer, train_tokenizer
+from pretrain.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_STREAMED_TOKENIZER_DOCUMENTS = 200_000
+
+
+def read_options(flags: ReadingFlags) -> ReadOptions:
+    return ReadOptions(flags.text_column, flags.encoding, flags.documents, flags.max_bad_records)
+
+
+def _names_and_configs(flags: ReadingFlags) -> list[tuple[str, str | None]]:
+    names = split_sources(flags.dataset)
+    configs = [config.strip() for config in (flags.dataset_config or "").split(",")]
+    if len(configs) not in (1, len(names)):
+        raise UsageError(
+            f"--dataset_config names {len(configs)} configurations for {len(names)} source(s); give one for all, "
+            "or one for each, left empty where a source has none"
+        )
+    pairs = zip(names, configs * len(names), strict=False)
+    return [(name, config or _default_config(name)) for name, config in pairs]
+
+
+def _default_config(name: str) -> str | None:
+    return DEFAULT_DATASET_CONFIG if name.endswith(DEFAULT_DATASET) else None
+
+
+def open_corpora(flags: ReadingFlags, streaming: bool = False) -> list[Corpus]:
+    return [open_corpus(*pair, read_options(flags), streaming=streaming) for pair in _names_and_configs(flags)]
+
+
+def open_for_evaluation(flags: ReadingFlags) -> list[Source]:
+    return [open_validation(*pair, read_options(flags), flag="--dataset") for pair in _names_and_configs(flags)]
+
+
+def open_validation_sources(names: str, flags: DataFlags) -> list[Source]:
+    configs = dict(_names_and_configs(flags))
+    return [
+        open_validation(name, configs.get(name, _default_config(name)), read_options(flags), streaming=flags.streaming)
+        for name in split_sources(names)
+    ]
+
+
+def tokenizer_for(flags: DataFlags, corpora: list[Corpus], cache: Path) -> "PreTrainedTokenizerBase":
+    """A new tokenizer is kept in the cache, so that all ranks, `prepare` and later runs get the very same one."""
+    if flags.new_tokenizer is None:
+        return load_tokenizer(flags.tokenizer or str(DataFlags.tokenizer))
+    kind = flags.new_tokenizer
+    sources = [corpus.train for corpus in corpora]
+
+    def build(folder: Path) -> dict[str, Any]:
+        most = _STREAMED_TOKENIZER_DOCUMENTS if flags.streaming else None
+        texts = chain.from_iterable(islice(source.documents(), most) for source in sources)
+        train_tokenizer(texts, kind, flags.vocab_size).save_pretrained(folder)
+        return {}
+
+    contents = [source.quick_fingerprint() if flags.streaming else source.fingerprint(cache) for source in sources]
+    folder = cache / "tokenizers" / files.digest(contents, kind, flags.vocab_size)
+    store.cached(folder, "training the tokenizer", build)
+    return load_tokenizer(str(folder))
