@@ -1,1 +1,31 @@
-"""Pretrain language encoders with DeepSpeed."""
+"""Pretrain language encoders with DeepSpeed.
+
+The names here and `pretrain.train.train` are the public interface. Each is imported when it is first used.
+"""
+
+import importlib
+from typing import Any
+
+from pretrain.errors import PretrainError, RunFailed, RunStopped, UsageError
+
+_HOMES = {
+    "InfiniteIterator": "pretrain.data.infinite",
+    "RobertaMLMModel": "pretrain.library.model",
+    "collate_function": "pretrain.library.batches",
+    "create_data_iterator": "pretrain.library.batches",
+    "create_model": "pretrain.library.model",
+    "masking_function": "pretrain.library.batches",
+}
+
+__all__ = ["PretrainError", "RunFailed", "RunStopped", "UsageError"]
+__all__ += _HOMES
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pretrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -5,6 +5,8 @@ class PretrainError(Exception):
     """An ending that its message explains in full, so it is shown without a traceback."""
 
     exit_code = 1
+    # Whether every rank raises it, so that one on each machine is enough to show it.
+    is_shared = True
 
 
 class UsageError(PretrainError):

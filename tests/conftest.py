@@ -1,8 +1,13 @@
 import functools
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from loguru import logger
 
+# Tiny models gain nothing from threads, and test processes run side by side. Set before torch is imported.
+os.environ["OMP_NUM_THREADS"] = "1"
+pytest.register_assert_rewrite("tests.jobs")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -24,3 +29,19 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PRETRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def log():
+    """The messages that are logged in this process."""
+    messages = []
+    sink = logger.add(lambda line: messages.append(line.record["message"]))
+    yield messages
+    logger.remove(sink)

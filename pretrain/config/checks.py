@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.config.flags import DataFlags, Flags
+from pretrain.config.levels import FROM_SCRATCH_FLAGS
 from pretrain.config.paths import split_sources
+from pretrain.config.spec import show
 from pretrain.errors import UsageError
 
 _EITHER_OR = (
@@ -55,10 +57,42 @@ def check_flags(flags: Flags) -> None:
         raise UsageError(f"--min_lr {flags.min_lr} is above --lr {flags.lr}; lower it")
     if flags.warmup > 1 and not flags.warmup.is_integer():
         raise UsageError(f"--warmup {flags.warmup} must be a whole number of steps, or a share of the run below 1")
+    if not (flags.num_iterations or flags.epochs or flags.train_minutes):
+        raise UsageError("The run has no length; give --num_iterations, --epochs or --train_minutes")
+    if flags.widen_from > flags.widen_until:
+        raise UsageError(f"--widen_from {flags.widen_from} is after --widen_until {flags.widen_until}; lower it")
+    for name in FROM_SCRATCH_FLAGS if flags.init_from else ():
+        if getattr(flags, name) != getattr(Flags, name):
+            raise UsageError(
+                f"--{name} {show(getattr(flags, name))} is for training from scratch, and would undo what --init_from "
+                "brings; drop one of the two"
+            )
     if flags.epochs and flags.streaming:
         raise UsageError("--epochs needs the corpus's size, which --streaming doesn't know; give --num_iterations")
     if flags.patience and not flags.validation_interval:
         raise UsageError("--patience counts validations, but --eval_every 0 turns them off; drop one of the two")
+
+
+def check_combinations(flags: Flags, stage: int) -> None:
+    """What can be refused only once --init_from has settled the architecture and the ZeRO stage is known."""
+    for name in ("compile", "gradient_checkpointing"):
+        if getattr(flags, name) and flags.arch is None:
+            raise UsageError(f"--{name} works with {', '.join(architecture_names())} models only; drop it")
+    if flags.compile and (stage == 3 or flags.tensor_parallel > 1):
+        raise UsageError(
+            "--compile can't see through the hooks that ZeRO stage 3 and --tensor_parallel put into each layer; drop it"
+        )
+    if flags.tensor_parallel == 1:
+        return
+    wording = f"--tensor_parallel {flags.tensor_parallel}"
+    if flags.arch not in ("roberta", "bert"):
+        raise UsageError(f"{wording} can split RoBERTa and BERT models only; drop it, or save memory with ZeRO stage 3")
+    if flags.num_heads % flags.tensor_parallel or flags.ff_dim % flags.tensor_parallel:
+        raise UsageError(f"{wording} must divide --num_heads {flags.num_heads} and --ff_dim {flags.ff_dim}; change it")
+    if stage > 1:
+        raise UsageError(f"{wording} works under ZeRO stages 0 and 1, not {stage}; try --ds_config zero1")
+    if flags.optimizer == "muon":
+        raise UsageError(f"{wording} cuts up the matrices that --optimizer muon needs whole; drop one of the two")
 
 
 def check_shares(random_replace_prob: float, unmask_replace_prob: float) -> None:

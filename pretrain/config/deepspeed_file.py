@@ -26,9 +26,16 @@ _FLAG_OF_KEY = {
     "scheduler.params.total_num_steps": "num_iterations",
 }
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_UNSUPPORTED = ("pipeline", "tensor_parallel", "elasticity", "autotuning", "amp", "torch_autocast")
+_UNSUPPORTED = ("pipeline", "zero_optimization.zenflow", "elasticity", "autotuning", "amp", "torch_autocast")
 _SECTIONS = ("optimizer", "optimizer.params", "scheduler", "zero_optimization", "fp16", "bf16", "data_types")
 _LARGEST_BUCKET = 50_000_000
+_LAYER_SPLITS = {
+    "use_default_specs": False,
+    "layer_specs": [
+        {"patterns": [r".*\.(query|key|value|intermediate\.dense)\.weight$"], "partition_type": "column"},
+        {"patterns": [r".*\.output\.dense\.weight$"], "partition_type": "row"},
+    ],
+}
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -63,8 +70,10 @@ def _problems(config: dict[str, Any]) -> Iterator[str]:
         yield "turns adam_w_mode off, but weight decay is always decoupled here; remove that key"
     if _find(config, "scheduler.type") not in (None, *_SCHEDULES):
         yield "has a scheduler that --lr_schedule can't express; remove it and use --lr_schedule and --warmup"
+    if _find(config, "tensor_parallel.autotp_size"):
+        yield "has a tensor_parallel section; remove it and use --tensor_parallel"
     for key in _UNSUPPORTED:
-        if config.get(key) and _find(config, f"{key}.enabled") is not False:
+        if _find(config, key) and _find(config, f"{key}.enabled") is not False:
             yield f"turns on {key}, which this trainer doesn't support; remove that section"
     if "nvme" in (_find(config, f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param")):
         yield 'offloads to NVMe, whose files checkpoints here don\'t cover; use "cpu"'
@@ -86,10 +95,10 @@ def _find(config: Any, key: str) -> Any:
 
 def with_file_values(request: Request, config: dict[str, Any]) -> Request:
     """Let the file's values stand for flags that weren't given, and refuse those that contradict one."""
-    name = request.given.get("ds_config")
+    name = request.typed.get("ds_config")
     stated = [(key, flag, _find(config, key)) for key, flag in _FLAG_OF_KEY.items()]
     stated.append(("scheduler.type", "lr_schedule", _SCHEDULES.get(_find(config, "scheduler.type"))))
-    given = dict(request.given)
+    given = dict(request.typed)
     enabled = {dtype: _find(config, f"{dtype}.enabled") for dtype in ("bf16", "fp16")}
     if given.get("dtype") == "auto":
         del given["dtype"]
@@ -111,7 +120,7 @@ def with_file_values(request: Request, config: dict[str, Any]) -> Request:
                 f"--{flag} {show(given[flag])} contradicts --ds_config {name}, which asks for {show(value)} in its "
                 f'{key}; drop the flag, or write "auto" there'
             )
-    return Request(request.given | given)
+    return request.with_values(given)
 
 
 def zero_stage(config: dict[str, Any]) -> int:
@@ -147,6 +156,11 @@ def filled_in(
     if torch_adam:
         settings |= {"torch_adam": True, "fused": True}
     config["optimizer"] = {"type": "AdamW", "params": settings}
+    if flags.optimizer == "muon":
+        config |= {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_optimizer": True}
+    config.pop("tensor_parallel", None)
+    if flags.tensor_parallel > 1:
+        config["tensor_parallel"] = {"autotp_size": flags.tensor_parallel, "partition_config": _LAYER_SPLITS}
     config.setdefault("bf16", {})["enabled"] = dtype == "bf16"
     config.setdefault("fp16", {})["enabled"] = dtype == "fp16"
     zero = config.setdefault("zero_optimization", {"stage": 0})

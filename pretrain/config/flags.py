@@ -21,13 +21,17 @@ class RunFlags:
     auto_resume: bool = flag(False, "Continue the run called --run_name if it exists.", resume=_PER_JOB)
     config: str | None = flag(None, "YAML or JSON file of flags; the command line overrides it.", resume=_PER_JOB)
     seed: int = flag(42, "Decides the first weights, data order, masks and dropout.", at_least(0, up_to=2**63 - 1))
-    num_iterations: int = flag(10000, "Optimizer steps in the whole run.", at_least(1), _FREE)
+    recipe: Literal["classic", "fast"] = flag("classic", "A set of flags; fast reaches a given loss much sooner.")
+    num_iterations: int | None = flag(10000, "Optimizer steps in the whole run.", at_least(1), _FREE)
     epochs: float | None = flag(None, "Passes over the data, in place of --num_iterations.", above(0), _FREE)
+    train_minutes: float | None = flag(None, "Run the schedule by the clock, for this long.", above(0), _FREE)
     log_every: int = flag(10, "Steps between rows of metrics.", at_least(1), _FREE)
     checkpoint_every: int = flag(1000, "Steps between checkpoints.", at_least(1), _FREE)
     checkpoint_minutes: float | None = flag(None, "Also save when this long has passed.", above(0), _FREE)
     keep_checkpoints: int = flag(5, "How many of the newest checkpoints to keep; 0 keeps all.", at_least(0), _FREE)
     trackers: str | None = flag(None, "Also log to mlflow, wandb or comet; separate with commas.", resume=_FREE)
+    profile: bool = flag(False, "Trace a few steps, and print where their time goes.", resume=_PER_JOB)
+    timeout_minutes: float = flag(30.0, "Give up on a rank that is silent this long.", above(0, up_to=100_000), _FREE)
     local_rank: int = flag(-1, "Set by the launcher.", at_least(-1), _PER_JOB)
 
 
@@ -89,6 +93,10 @@ class ModelFlags:
     ff_dim: int = flag(512, "Feed-forward size.", at_least(1))
     dropout: float = flag(0.1, "Dropout of attention and hidden states.", below_one())
     init_from: str | None = flag(None, "Go on from this hub model, model folder or run.")
+    frequency_bias: bool = flag(False, "Start the output bias at the corpus's log token frequencies.")
+    attention_window: int | None = flag(None, "At first, 2 layers in 3 see this many tokens to a side.", at_least(1))
+    widen_from: float = flag(0.3, "Share of the run at which that window starts to widen.", SHARE)
+    widen_until: float = flag(0.7, "Share of the run by which attention is the stock model's.", SHARE)
 
 
 @dataclass(frozen=True)
@@ -99,6 +107,7 @@ class OptimizerFlags:
     tokens_per_batch: int | None = flag(None, "Tokens per rank per micro-step instead.", at_least(1), _SPLIT)
     gradient_accumulation_steps: int = flag(1, "Micro-steps per step.", at_least(1), _SPLIT)
     global_batch_size: int | None = flag(None, "Sequences per step; derives the accumulation.", at_least(1), _SPLIT)
+    optimizer: Literal["adam", "muon"] = flag("adam", "muon takes the layers' matrices, and Adam the rest.")
     lr: float = flag(1e-4, "Peak learning rate.", at_least(0), _FREE)
     lr_schedule: Literal["constant", "linear", "cosine", "wsd"] = flag("constant", "The rate after the warm-up.")
     warmup: float = flag(0.0, "Steps of linear warm-up, or a share of the run if below 1.", at_least(0))
@@ -111,10 +120,17 @@ class OptimizerFlags:
     adam_eps: float = flag(1e-8, "Adam's epsilon.", above(0))
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = flag("auto", "auto is the fastest native one.", resume=_FREE)
     ds_config: str = flag("zero1_offload", "A name from ds_configs/, or a DeepSpeed config file.", resume=_FREE)
+    gradient_checkpointing: bool = flag(False, "Redo each layer in the backward pass, to save memory.", resume=_FREE)
+    tensor_parallel: int = flag(1, "Split each layer over this many ranks.", at_least(1), _FREE)
+    compile: bool = flag(False, "Apply torch.compile to each layer.", resume=_FREE)
 
 
 @dataclass(frozen=True)
 class Flags(OptimizerFlags, ModelFlags, ValidationFlags, DataFlags, RunFlags):
+    @property
+    def tracker_names(self) -> list[str]:
+        return [name.strip() for name in (self.trackers or "").split(",") if name.strip()]
+
     @property
     def validation_interval(self) -> int:
         return self.checkpoint_every if self.eval_every is None else self.eval_every

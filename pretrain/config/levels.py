@@ -14,6 +14,7 @@ from pretrain.config.spec import Resume, parse_values, specs_of
 from pretrain.errors import UsageError
 
 SIZE_FLAGS = ("num_layers", "num_heads", "h_dim", "ff_dim")
+FROM_SCRATCH_FLAGS = ("recipe", "frequency_bias", "attention_window")
 _FROM_THE_MODEL = ("arch", "model_size", *SIZE_FLAGS, "dropout", "max_seq_length")
 
 # Giving the flag on the left drops the lower levels' values of those on the right.
@@ -21,7 +22,7 @@ _DROPS = {
     "dataset": ("dataset_config", "dataset_weights", "text_column", "encoding", "documents"),
     "tokenizer": ("new_tokenizer", "vocab_size"),
     "new_tokenizer": ("tokenizer",),
-    "init_from": (*_FROM_THE_MODEL, "tokenizer", "new_tokenizer", "vocab_size"),
+    "init_from": (*_FROM_THE_MODEL, "tokenizer", "new_tokenizer", "vocab_size", *FROM_SCRATCH_FLAGS),
     "num_iterations": ("epochs",),
     "epochs": ("num_iterations",),
     "batch_size": ("tokens_per_batch",),
@@ -43,7 +44,8 @@ _DERIVED = {
 class Request:
     """The flags that the user gave, on the command line or in a file, parsed."""
 
-    given: dict[str, Any]
+    typed: dict[str, Any]
+    given: dict[str, Any]  # the same, with --recipe and --model_size expanded
 
     def flags(self) -> Flags:
         """The flags of a new run."""
@@ -54,28 +56,54 @@ class Request:
             values.setdefault("tokenizer", None)
         elif not values.get("tokenizer"):
             values["tokenizer"] = values.get("init_from") or Flags.tokenizer
+        if values.get("train_minutes"):
+            values.setdefault("num_iterations", None)
+            values.setdefault("lr_schedule", "wsd")
         return Flags(**values)
+
+    def with_values(self, values: dict[str, Any]) -> "Request":
+        return Request(self.typed | values, _over(self.given, values) | self.typed | values)
 
 
 def read_request(values: Mapping[str, Any]) -> Request:
     command_line = with_absolute_paths(parse_values(Flags, values))
-    levels = [_read_config(Path(command_line["config"]))] if command_line.get("config") else []
-    levels.append(command_line)
-    arch = next((level["arch"] for level in reversed(levels) if level.get("arch")), Flags.arch)
+    in_file, is_expanded = _read_config(Path(command_line["config"])) if command_line.get("config") else ({}, False)
+    typed = _over(in_file, command_line)
+    arch, size = typed.get("arch"), typed.get("model_size")
+    arch = arch or _recipe(typed.get("recipe"), None, size).get("arch")
     given: dict[str, Any] = {}
-    for level in levels:
-        for name in level.keys() & _DROPS.keys():
-            if level[name] is not None:
-                given = {key: value for key, value in given.items() if key not in _DROPS[name]}
-        given |= sizes(level.get("model_size"), arch) | level
-    return Request(given)
+    for level in (in_file, command_line):
+        if not (level is in_file and is_expanded):
+            recipe = typed.get("recipe") if "recipe" in level else None
+            given = _over(given, _recipe(recipe, arch, size) | sizes(level.get("model_size"), arch))
+        given = _over(given, level)
+    return Request(typed, given)
+
+
+def _over(lower: dict[str, Any], level: dict[str, Any]) -> dict[str, Any]:
+    dropped = {name for cause, names in _DROPS.items() if level.get(cause) is not None for name in names}
+    return {name: value for name, value in lower.items() if name not in dropped} | level
 
 
 def sizes(model_size: str | None, arch: str | None) -> dict[str, int]:
     if model_size is None:
         return {}
-    table = yaml.safe_load(Path(__file__).with_name("sizes.yaml").read_bytes())
+    table = _data_file("sizes.yaml")
     return dict((table["common"] | table.get(arch, {}))[model_size])
+
+
+def _recipe(name: str | None, arch: str | None, model_size: str | None) -> dict[str, Any]:
+    recipe = _data_file("recipes.yaml").get(name)
+    if recipe is None:
+        return {}
+    values: dict[str, Any] = {}
+    for part in (recipe["common"], recipe.get(arch, {})):
+        values |= part.get("flags", {}) | part.get(model_size, {})
+    return parse_values(Flags, values)
+
+
+def _data_file(name: str) -> dict[str | None, Any]:
+    return dict(yaml.safe_load(Path(__file__).with_name(name).read_bytes()))
 
 
 def read_mapping(path: Path, flag: str) -> dict[str, Any]:
@@ -99,9 +127,11 @@ def read_mapping(path: Path, flag: str) -> dict[str, Any]:
     return values
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> tuple[dict[str, Any], bool]:
+    """The file's flags, and whether it is a run's hparams.json, in which recipe and size are expanded already."""
     values = {name: None if value in ("", "~") else value for name, value in read_mapping(path, "--config").items()}
-    if values.pop("format_version", None) is not None:
+    is_of_a_run = values.pop("format_version", None) is not None
+    if is_of_a_run:
         ignored = {name for name, spec in specs_of(Flags).items() if spec.resume is Resume.PER_JOB}
         ignored |= {name for cause, names in _DERIVED.items() if values.get(cause) for name in names}
         values = {name: value for name, value in values.items() if name not in ignored and value is not None}
@@ -111,4 +141,4 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise UsageError(f"In --config {path}: {error}") from None
     if parsed.pop("config", None):
         raise UsageError(f"--config {path} names another config file; put all the flags in one")
-    return parsed
+    return parsed, is_of_a_run

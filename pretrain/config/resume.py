@@ -6,6 +6,7 @@ from typing import Any
 
 from pretrain.config.checks import source_weights
 from pretrain.config.flags import Flags
+from pretrain.config.paths import absolute
 from pretrain.config.spec import Resume, show, specs_of
 from pretrain.errors import UsageError
 
@@ -16,7 +17,7 @@ def resumed_flags(stored: Flags, given: Mapping[str, Any]) -> Flags:
     Batch flags are left as first requested. Flags that locate the data apply, and the content is checked later.
     """
     specs = specs_of(Flags)
-    changed = {name: value for name, value in given.items() if value != getattr(stored, name)}
+    changed = {name: value for name, value in given.items() if not _is_repeated(value, getattr(stored, name))}
     refused = [name for name in changed if specs[name].resume is Resume.FIXED]
     if "dataset_weights" in refused and stored.dataset_weights and _same_weights(stored, changed["dataset_weights"]):
         refused.remove("dataset_weights")
@@ -31,8 +32,13 @@ def resumed_flags(stored: Flags, given: Mapping[str, Any]) -> Flags:
         applied["dataset_config"] = None
     if "num_iterations" in applied:
         applied["epochs"] = None
-    applied["accept_changed_data"] = given.get("accept_changed_data", False)
+    applied |= {name: given.get(name, False) for name in ("accept_changed_data", "profile")}
     return replace(stored, **applied)
+
+
+def _is_repeated(value: Any, stored: Any) -> bool:
+    """A relative path is made absolute only while it exists, and a resume needs no --init_from or --tokenizer."""
+    return bool(value == stored or (isinstance(value, str) and absolute(value) == stored))
 
 
 def _same_weights(stored: Flags, weights: str | None) -> bool:

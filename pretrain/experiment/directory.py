@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 import shutil
 import string
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ import pytz
 from pretrain import files
 from pretrain.config.batch import Split
 from pretrain.config.flags import Flags
+from pretrain.config.paths import absolute
 from pretrain.config.spec import parse_values
 from pretrain.errors import UsageError
 from pretrain.locks import Lock
@@ -111,11 +113,16 @@ class RunDirectory:
         """One of running, finished, stopped and failed."""
         if self._lock.is_held():
             return "running"
-        try:
-            state = str(files.read_json(self.path / "status.json")["state"])
-        except (OSError, ValueError, KeyError, TypeError):
-            return "failed"
+        state, _ = self.recorded()
         return "failed" if state == "running" else state
+
+    def recorded(self) -> tuple[str, int | None]:
+        """The state and step that the last job wrote."""
+        try:
+            status = files.read_json(self.path / "status.json")
+            return str(status["state"]), status.get("step")
+        except (OSError, ValueError, KeyError, TypeError):
+            return "failed", None
 
     def write_state(self, state: str, step: int) -> None:
         files.write_json(self.path / "status.json", {"state": state, "step": step})
@@ -146,3 +153,16 @@ class RunDirectory:
             raise UsageError(
                 f"{self.path / name} is missing or damaged ({type(error).__name__}: {error}); restore it from a copy"
             ) from None
+
+
+def model_location(name: str, what: str) -> str:
+    """A run stands for its final model; any other name is left as it is."""
+    run = RunDirectory(Path(absolute(name)))
+    if not run.exists:
+        return name
+    if not (run.path / "model").is_dir():
+        raise UsageError(
+            f"{what} {name} is a run that has not finished, so it has no model/ yet; give its best/, or write its "
+            f"newest checkpoint as a model with `pretrain export {shlex.quote(name)} --output DIR`"
+        )
+    return str(run.path / "model")

@@ -52,6 +52,14 @@ class Architecture(ABC):
     def longest(self, config: "PreTrainedConfig") -> int:
         return int(config.max_position_embeddings)
 
+    def stock_window(self, config: "PreTrainedConfig") -> int:
+        """The width at which a widening window ends."""
+        return self.longest(config)
+
+    def with_window(self, config: "PreTrainedConfig", window: int) -> "PreTrainedConfig | None":
+        """The config of a stock model with that window, if the stock class can have one."""
+        return None
+
 
 @functools.cache
 def architecture_named(name: str) -> Architecture:

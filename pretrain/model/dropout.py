@@ -34,7 +34,7 @@ def dropout(hidden: Tensor, module: nn.Module) -> Tensor:
     rate = rate_of(module)
     if not rate:
         return hidden
-    if hidden.device.type != "cpu":
+    if hidden.device.type != "cpu" or torch.compiler.is_compiling():
         return F.dropout(hidden, rate)
     masks = MaskSource(rate)
     return hidden * masks.like(hidden).mul_(masks.scale)

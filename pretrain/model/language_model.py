@@ -8,58 +8,30 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.batch import Batch
-from pretrain.model.architecture import Architecture, architecture_of
+from pretrain.model.architecture import Architecture
 from pretrain.model.head import summed_cross_entropy
+from pretrain.model.packed_model import PackedModel
 from pretrain.model.packing import Packed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-class LanguageModel(nn.Module):
-    def __init__(self, stock: "PreTrainedModel") -> None:
-        super().__init__()
-        # The stock model's parts keep their names, so a checkpoint's weights load into the stock class.
-        for name, part in stock.named_children():
-            self.add_module(name, part)
-        self.stock: PreTrainedModel
-        object.__setattr__(self, "stock", stock)
-        self.architecture = architecture_of(stock.config)
-
-    def train(self, mode: bool = True) -> "LanguageModel":
-        self.stock.train(mode)
-        self.training = mode
-        return self
-
+class LanguageModel(PackedModel):
     def forward(self, batch: Batch, guess: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """The loss summed over the predicted tokens; with `guess`, the likeliest token at each of them too."""
-        # A rank with nothing to predict must still pass through every module, since ZeRO works in lockstep.
-        is_empty = len(batch.predicted) == 0
-        packed = Packed(_STAND_IN if is_empty else batch, self.stock.device)
+        packed = self.pack(batch)
         if not guess:
-            return summed_loss(self.stock, self.architecture, packed) * (not is_empty)
+            return summed_loss(self.stock, self.architecture, packed) * bool(len(batch.predicted))
         scores = logits(self.stock, self.architecture, packed)[: len(batch.predicted)].float()
         return F.cross_entropy(scores, packed.targets[: len(scores)], reduction="sum"), scores.argmax(-1)
 
     def borrowed_parameters(self) -> list[nn.Parameter]:
-        """Those used without calling the module that owns them, which ZeRO 3 must be told of."""
         return list(self.stock.get_output_embeddings().parameters()) if self.architecture else []
 
     def flops(self, batch: Batch) -> float:
-        """Of a forward and backward pass, by the usual count: six for each weight that a token meets."""
-        config, embedding = self.stock.config, self.stock.get_input_embeddings()
-        attention = 2 * config.num_hidden_layers * config.hidden_size * float(np.square(batch.lengths).sum())
-        head = embedding.num_embeddings * embedding.embedding_dim * len(batch.predicted)
-        return 6 * (self._layer_weights * len(batch.ids) + attention + head)
-
-    def count_weights(self) -> int:
-        """Call before ZeRO 3 takes the weights apart."""
-        tables = {id(module.weight) for module in self.modules() if isinstance(module, nn.Embedding)}
-        self._layer_weights = sum(x.numel() for x in self.parameters() if x.dim() > 1 and id(x) not in tables)
-        return sum(x.numel() for x in self.parameters())
-
-
-_STAND_IN = Batch(np.zeros(2, np.int64), np.array([2]), np.array([0]), np.array([0]))
+        embedding = self.stock.get_input_embeddings()
+        return super().flops(batch) + 6 * embedding.num_embeddings * embedding.embedding_dim * len(batch.predicted)
 
 
 def summed_loss(stock: "PreTrainedModel", architecture: Architecture | None, packed: Packed) -> Tensor:

@@ -1,6 +1,8 @@
 """Making stock models, and loading them from a folder or the hub."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 from loguru import logger
+from transformers.initialization import no_init_weights
 
 from pretrain import hub
 from pretrain.config.flags import Flags
@@ -19,6 +22,21 @@ if TYPE_CHECKING:
 
 _REMEDY = "give a hub name, a Hugging Face model folder or a finished run"
 _USUAL_DROPOUT_KEYS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "dropout", "attention_dropout")
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its reports and bars repeat what is checked and said here."""
+    settings = transformers.utils.logging
+    verbosity, has_bars = settings.get_verbosity(), settings.is_progress_bar_enabled()
+    settings.set_verbosity_error()
+    settings.disable_progress_bar()
+    try:
+        yield
+    finally:
+        settings.set_verbosity(verbosity)
+        if has_bars:
+            settings.enable_progress_bar()
 
 
 def is_causal(config: "PreTrainedConfig") -> bool:
@@ -38,6 +56,14 @@ def new_config(flags: Flags, tokenizer: "PreTrainedTokenizerBase") -> "PreTraine
 
 def new_model(config: "PreTrainedConfig") -> "PreTrainedModel":
     return _auto_class(config).from_config(copy.deepcopy(config), dtype=torch.float32)
+
+
+def blank_model(config: "PreTrainedConfig") -> "PreTrainedModel":
+    """A model whose weights are yet to be filled in."""
+    with no_init_weights():
+        model = new_model(config)
+    model.tie_weights()
+    return model.requires_grad_()
 
 
 def load_config(name: str, what: str) -> "PreTrainedConfig":

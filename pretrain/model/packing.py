@@ -1,23 +1,35 @@
 """A batch on its device, with what attention needs to know of its sequences."""
 
 from collections.abc import Callable, Hashable
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from pretrain.batch import Batch, positions_of, starts_of
 
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Manner:
+    """How the layers are run."""
+
+    window: int | None = None  # narrows two layers in three, while that is less than the stock model sees
+    recompute: bool = False
+    compiled: bool = False
+    fast_kernel: bool = False  # only once it has been checked on this GPU
+
+
 class Packed:
     """Shapes are worked out on the host, so nothing here waits for a GPU."""
 
-    def __init__(self, batch: Batch, device: torch.device) -> None:
-        self.batch, self.device = batch, device
+    def __init__(self, batch: Batch, device: torch.device, manner: Manner | None = None) -> None:
+        self.batch, self.device, self.manner = batch, device, manner or Manner()
         self.lengths = batch.lengths
         self.starts = starts_of(batch.lengths)
         self.host_positions = positions_of(batch.lengths)
@@ -38,3 +50,20 @@ class Packed:
             self._plans[key] = make()
         plan: T = self._plans[key]
         return plan
+
+    def through(self, layer: Callable[..., Tensor], hidden: Tensor, *arguments: Any) -> Tensor:
+        """Run a layer, keeping only its input if it is to be recomputed."""
+        if self.manner.recompute and torch.is_grad_enabled():
+            # ZeRO 3 empties a weight after its use, which the other kind of checkpoint takes for a changed shape.
+            output: Tensor = checkpoint(layer, hidden, self, *arguments, use_reentrant=True)
+            return output
+        return layer(hidden, self, *arguments)
+
+    def fused(self, part: Callable[..., T]) -> Callable[..., T]:
+        """A part of a layer that treats each token alone, so that one compiled graph serves all batches."""
+        return _compiled(part) if self.manner.compiled and torch.is_grad_enabled() else part
+
+
+@cache
+def _compiled(part: Callable[..., T]) -> Callable[..., T]:
+    return torch.compile(part, dynamic=True)

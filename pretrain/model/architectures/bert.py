@@ -31,8 +31,9 @@ class Bert(Architecture):
         hidden = embeddings.word_embeddings(packed.ids) + embeddings.token_type_embeddings(packed.ids.new_zeros(1))
         hidden = hidden + embeddings.position_embeddings(packed.positions + self.first_position(model.config))
         hidden = dropout(embeddings.LayerNorm(hidden), embeddings.dropout)
-        for layer in layers:
-            hidden = _layer(layer, hidden, packed, only_predicted=layer is layers[-1])
+        for number, layer in enumerate(layers):
+            window = packed.manner.window if number % 3 else None
+            hidden = packed.through(_layer, hidden, layer, window, layer is layers[-1])
         return hidden
 
     def transform(self, model: Any, hidden: Tensor) -> Tensor:
@@ -48,13 +49,17 @@ def sizes(shape: Shape) -> dict[str, int]:
     }
 
 
-def _layer(layer: Any, hidden: Tensor, packed: Packed, only_predicted: bool) -> Tensor:
+def _layer(hidden: Tensor, packed: Packed, layer: Any, window: int | None, only_predicted: bool) -> Tensor:
     attention, head_size = layer.attention.self, layer.attention.self.attention_head_size
     key, value = split_heads(attention.key, hidden, head_size), split_heads(attention.value, hidden, head_size)
     if only_predicted:
         hidden = hidden.index_select(0, packed.predicted)
-    pattern = Pattern(head_size**-0.5, rate_of(attention.dropout))
+    pattern = Pattern(head_size**-0.5, rate_of(attention.dropout), window)
     attended = attend(split_heads(attention.query, hidden, head_size), key, value, packed, pattern, only_predicted)
+    return packed.fused(_after_attention)(layer, attended, hidden)
+
+
+def _after_attention(layer: Any, attended: Tensor, hidden: Tensor) -> Tensor:
     hidden = _add_and_norm(layer.attention.output, attended, hidden)
     return _add_and_norm(layer.output, layer.intermediate(hidden), hidden)
 

@@ -31,15 +31,20 @@ class Gpt2(Architecture):
         body = model.base_model
         hidden = dropout(body.wte(packed.ids) + body.wpe(packed.positions), body.drop)
         for block in body.h:
-            hidden = _block(block, hidden, packed, model.config.activation_function)
+            hidden = packed.through(_block, hidden, block, model.config.activation_function)
         return body.ln_f(hidden.index_select(0, packed.predicted))
 
 
-def _block(block: Any, hidden: Tensor, packed: Packed, activation: str) -> Tensor:
-    attention, mlp = block.attn, block.mlp
+def _block(hidden: Tensor, packed: Packed, block: Any, activation: str) -> Tensor:
+    attention = block.attn
     query, key, value = split_heads(attention.c_attn, block.ln_1(hidden), attention.head_dim).chunk(3, 1)
     pattern = Pattern(attention.scaling, rate_of(attention.attn_dropout), causal=True)
     attended = attend(query, key, value, packed, pattern, only_predicted=False)
+    return packed.fused(_after_attention)(block, attended, hidden, activation)
+
+
+def _after_attention(block: Any, attended: Tensor, hidden: Tensor, activation: str) -> Tensor:
+    attention, mlp = block.attn, block.mlp
     hidden = hidden + dropout(attention.c_proj(attended), attention.resid_dropout)
     inner = mlp.c_fc(block.ln_2(hidden))
     # The stock "gelu_new" is this function, spelt out in eight operations.

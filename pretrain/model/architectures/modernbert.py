@@ -1,5 +1,6 @@
 """ModernBERT: rotary positions, a norm before each part, and a window in two layers of three."""
 
+import copy
 from typing import Any
 
 import torch
@@ -37,27 +38,44 @@ class ModernBert(Architecture):
             half = sin.shape[-1] // 2
             rotations[kind] = cos, torch.cat([-sin[..., :half], sin[..., half:]], -1)
         for layer, kind in zip(body.layers, model.config.layer_types, strict=True):
-            window = model.config.sliding_window if kind == "sliding_attention" else None
-            hidden = _layer(layer, hidden, packed, *rotations[kind], window, layer is body.layers[-1])
+            window = (packed.manner.window or model.config.sliding_window) if kind == "sliding_attention" else None
+            hidden = packed.through(_layer, hidden, layer, *rotations[kind], window, layer is body.layers[-1])
         return body.final_norm(hidden)
 
     def transform(self, model: Any, hidden: Tensor) -> Tensor:
         return model.head(hidden)
 
+    def stock_window(self, config: Any) -> int:
+        return int(config.sliding_window)
+
+    def with_window(self, config: Any, window: int) -> Any:
+        narrowed = copy.deepcopy(config)
+        narrowed.local_attention = 2 * window
+        return narrowed
+
 
 def _layer(
-    layer: Any, hidden: Tensor, packed: Packed, cos: Tensor, sin: Tensor, window: int | None, only_predicted: bool
+    hidden: Tensor, packed: Packed, layer: Any, cos: Tensor, sin: Tensor, window: int | None, only_predicted: bool
 ) -> Tensor:
-    attention, mlp = layer.attn, layer.mlp
-    query, key, value = split_heads(attention.Wqkv, layer.attn_norm(hidden), attention.head_dim).chunk(3, 1)
-    query, key = (torch.addcmul(x * cos, x.roll(attention.head_dim // 2, -1), sin) for x in (query, key))
+    query, key, value = packed.fused(_before_attention)(layer, hidden, cos, sin)
     if only_predicted:
         query, hidden = query.index_select(0, packed.predicted), hidden.index_select(0, packed.predicted)
-    pattern = Pattern(attention.head_dim**-0.5, attention.attention_dropout if layer.training else 0.0, window)
+    pattern = Pattern(layer.attn.head_dim**-0.5, layer.attn.attention_dropout if layer.training else 0.0, window)
     attended = attend(query, key, value, packed, pattern, only_predicted)
-    hidden = hidden + dropout(attention.Wo(attended), attention.out_drop)
-    inner, gate = mlp.Wi(layer.mlp_norm(hidden)).chunk(2, -1)
-    return hidden + mlp.Wo(dropout(mlp.act(inner.contiguous()) * gate, mlp.drop))
+    return packed.fused(_after_attention)(layer, attended, hidden)
+
+
+def _before_attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    head_size = layer.attn.head_dim
+    query, key, value = split_heads(layer.attn.Wqkv, layer.attn_norm(hidden), head_size).chunk(3, 1)
+    query, key = (torch.addcmul(x * cos, x.roll(head_size // 2, -1), sin) for x in (query, key))
+    return query, key, value
+
+
+def _after_attention(layer: Any, attended: Tensor, hidden: Tensor) -> Tensor:
+    hidden = hidden + dropout(layer.attn.Wo(attended), layer.attn.out_drop)
+    inner, gate = layer.mlp.Wi(layer.mlp_norm(hidden)).chunk(2, -1)
+    return hidden + layer.mlp.Wo(dropout(layer.mlp.act(inner.contiguous()) * gate, layer.mlp.drop))
 
 
 ARCHITECTURE = ModernBert()

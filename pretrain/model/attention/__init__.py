@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pretrain.model.attention import blocks, buckets
+from pretrain.model.attention import blocks, buckets, varlen
 from pretrain.model.attention.pattern import Pattern
 from pretrain.model.packing import Packed
 
@@ -22,5 +22,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, packed: Packed, pattern: P
         return blocks.attend(query, key, value, packed, pattern, only_predicted).flatten(1)
     if only_predicted:
         query = query.new_zeros(key.shape).index_copy(0, packed.predicted, query)
-    output = buckets.attend(query, key, value, packed, pattern).flatten(1)
+    is_fast = packed.manner.fast_kernel and not pattern.dropout and varlen.applies(key.device, key.dtype, key.shape[2])
+    output = (varlen if is_fast else buckets).attend(query, key, value, packed, pattern).flatten(1)
     return output.index_select(0, packed.predicted) if only_predicted else output

@@ -1,0 +1,102 @@
+"""The `pretrain` command: words in, one call, an exit code out."""
+
+import difflib
+import importlib
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import fire
+
+from pretrain import terminal
+from pretrain.commands import Command
+from pretrain.config.command_line import describe_flags, split_words, wants_help
+from pretrain.errors import PretrainError, RunStopped, UsageError
+from pretrain.training.placement import Placement, placement
+from pretrain.training.stopping import follow_launcher
+
+# Each is a module of pretrain.commands that has a COMMAND.
+COMMANDS = ("train", "doctor", "preview", "prepare", "tokenizer", "evaluate", "export", "fill", "runs")
+# The launcher ends all ranks when one exits, so the silent ones wait for the one that speaks.
+_SILENT_WAIT_SECONDS = 3
+
+
+def main(words: Sequence[str] | None = None) -> NoReturn:
+    for stream, errors in ((sys.stdout, "backslashreplace"), (sys.stderr, "backslashreplace")):
+        with suppress(AttributeError):
+            stream.reconfigure(errors=errors)  # type: ignore[union-attr]
+    terminal.show_logs()
+    place = Placement()
+    try:
+        place = placement()
+        follow_launcher()
+        _run(list(sys.argv[1:] if words is None else words))
+        sys.stdout.flush()
+    except RunStopped as stop:
+        sys.exit(stop.exit_code)
+    except PretrainError as error:
+        if error.is_shared and place.local_rank:
+            time.sleep(_SILENT_WAIT_SECONDS)
+        else:
+            speaker = f" on rank {place.rank}" if place.size > 1 and not error.is_shared else ""
+            print(f"Error{speaker}: {error}", file=sys.stderr)
+        _exit(error.exit_code, place)
+    except KeyboardInterrupt:
+        _exit(128 + signal.SIGINT, place)
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception:
+        traceback.print_exc()
+        _exit(1, place)
+    sys.exit(0)
+
+
+def _exit(code: int, place: Placement) -> NoReturn:
+    if place.size > 1:  # tidying up would wait for ranks that are gone
+        sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)
+
+
+def _run(words: list[str]) -> None:
+    # The deepspeed launcher puts --local_rank before the command's name.
+    launcher_words = [words.pop(0)] if words and words[0].startswith("--local_rank=") else []
+    if not words or words[0] in ("--help", "-h", "help"):
+        lines = "".join(f"\n  {name:<11}{_command(name).summary}" for name in COMMANDS)
+        print(f"Usage: pretrain COMMAND [--flag value ...]\n{lines}\n\n`pretrain COMMAND --help` lists its flags.")
+        return
+    name, *words = words
+    if name not in COMMANDS:
+        nearest = difflib.get_close_matches(name, COMMANDS, n=1)
+        remedy = f"did you mean `pretrain {nearest[0]}`?" if nearest else f"choose from {', '.join(COMMANDS)}"
+        raise UsageError(f"{name} is not a command; {remedy}")
+    command = _command(name)
+    usage = " ".join(["pretrain", name, *command.arguments, "[--flag value ...]"])
+    if wants_help(words):
+        print(f"Usage: {usage}\n\n{command.summary}\n{describe_flags(command.flags)}")
+        return
+    arguments, values = split_words(command.flags, launcher_words + words)
+    takes_more = bool(command.arguments) and command.arguments[-1].endswith("...")
+    if len(arguments) < len(command.arguments):
+        raise UsageError(f"{command.arguments[len(arguments)]} is missing; the usage is: {usage}")
+    if len(arguments) > len(command.arguments) and not takes_more:
+        raise UsageError(
+            f"{arguments[len(command.arguments)]!r} belongs to no flag; put a value with spaces or a glob in quotes, "
+            f"and join several values with commas. The usage is: {usage}"
+        )
+
+    def call(*texts: str, **flags: Any) -> None:
+        command.run(*texts, **flags)
+
+    # As literals, since fire would take 2024 for a number and cut run#1 at the #. Each flag parses its own text.
+    fire.Fire(call, [*map(ascii, arguments), *(f"--{flag}={text!a}" for flag, text in values.items())], name)
+
+
+def _command(name: str) -> Command:
+    command: Command = importlib.import_module(f"pretrain.commands.{name}").COMMAND
+    return command

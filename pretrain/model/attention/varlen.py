@@ -1,0 +1,31 @@
+"""The GPU's fast way: torch's flash attention for sequences laid end to end. It has no dropout."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pretrain.model.attention.pattern import Pattern
+from pretrain.model.packing import Packed
+
+_UNLIMITED = -1
+
+
+@cache
+def applies(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    if device.type != "cuda" or dtype == torch.float32:
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0) and head_size % 8 == 0 and head_size <= 256
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, packed: Packed, pattern: Pattern) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    bounds = packed.plan("bounds", lambda: packed.send(np.append(packed.starts, len(key)).astype(np.int32)))
+    longest = int(packed.lengths.max())
+    behind = _UNLIMITED if pattern.window is None else pattern.window
+    window = (behind, 0 if pattern.causal else behind)
+    output = varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=pattern.scale, window_size=window)
+    assert isinstance(output, Tensor)
+    return output

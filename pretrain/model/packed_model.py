@@ -1,0 +1,58 @@
+"""What the engine trains: a stock model, called on packed batches."""
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import nn
+
+from pretrain.batch import Batch
+from pretrain.model.architecture import architecture_of
+from pretrain.model.packing import Manner, Packed
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_STAND_IN = Batch(np.zeros(2, np.int64), np.array([2]), np.array([0]), np.array([0]))
+
+
+class PackedModel(nn.Module):
+    """A subclass's `forward(batch)` gives the loss, summed over what is predicted."""
+
+    def __init__(self, stock: "PreTrainedModel") -> None:
+        super().__init__()
+        # The stock model's parts keep their names, so a checkpoint's weights load into the stock class.
+        for name, part in stock.named_children():
+            self.add_module(name, part)
+        self.stock: PreTrainedModel
+        object.__setattr__(self, "stock", stock)
+        self.architecture = architecture_of(stock.config)
+        self.manner = Manner()
+        # Noted now, since ZeRO 3 and tensor parallelism leave each rank a part of a weight.
+        self.shapes = {name: tuple(getattr(x, "ds_shape", x.shape)) for name, x in self.named_parameters()}
+        tables = {f"{name}.weight" for name, module in self.named_modules() if isinstance(module, nn.Embedding)}
+        self.matrices = [name for name, shape in self.shapes.items() if len(shape) == 2 and name not in tables]
+        self._layer_weights = sum(math.prod(self.shapes[name]) for name in self.matrices)
+
+    @property
+    def weight_count(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def train(self, mode: bool = True) -> "PackedModel":
+        self.stock.train(mode)
+        self.training = mode
+        return self
+
+    def pack(self, batch: Batch) -> Packed:
+        """A rank with nothing to predict must still pass through every module, since ZeRO works in lockstep."""
+        return Packed(batch if len(batch.predicted) else _STAND_IN, self.stock.device, self.manner)
+
+    def borrowed_parameters(self) -> list[nn.Parameter]:
+        """Those used without calling the module that owns them, which ZeRO 3 must be told of."""
+        return []
+
+    def flops(self, batch: Batch) -> float:
+        """Of a forward and backward pass, by the usual count: six for each weight that a token meets."""
+        config = self.stock.config
+        attention = 2 * config.num_hidden_layers * config.hidden_size * float(np.square(batch.lengths).sum())
+        return 6 * (self._layer_weights * len(batch.ids) + attention)

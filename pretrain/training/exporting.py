@@ -1,0 +1,40 @@
+"""A run's language model as a stock Hugging Face model, with its card."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from pretrain.config.flags import Flags
+from pretrain.experiment.card import model_card
+from pretrain.model.architecture import architecture_of
+from pretrain.model.export import write_model
+from pretrain.model.loading import blank_model
+from pretrain.training.schedule import window_at
+
+
+def current_window(config: Any, flags: Flags, share: float, for_export: bool) -> int | None:
+    """What is validated is what is exported, so both have the window only if the stock class can."""
+    architecture = architecture_of(config)
+    if architecture is None or flags.attention_window is None:
+        return None
+    window = window_at(flags, share, architecture.stock_window(config))
+    return None if for_export and window and not architecture.with_window(config, window) else window
+
+
+def write_language_model(
+    folder: Path,
+    config: Any,
+    flags: Flags,
+    weights: Mapping[str, Tensor],
+    tokenizer: Any,
+    run: Path,
+    step: int,
+    share: float,
+) -> None:
+    window, architecture = current_window(config, flags, share, for_export=True), architecture_of(config)
+    if window and architecture:
+        config = architecture.with_window(config, window)
+    write_model(folder, blank_model(config), weights, tokenizer)
+    (folder / "README.md").write_text(model_card(run, step), "utf-8", "backslashreplace")

@@ -1,0 +1,53 @@
+"""Finding a micro-batch that fits the GPU, before the first step."""
+
+from collections.abc import Callable
+
+import torch
+from loguru import logger
+
+from pretrain.config.batch import Split
+from pretrain.errors import RunFailed
+from pretrain.training.engine import Engine
+from pretrain.training.ranks import Ranks
+from pretrain.training.task import Task
+
+_SAVE_MEMORY = "--gradient_checkpointing, a higher ZeRO stage such as --ds_config zero3_offload, or more GPUs"
+
+
+def tries_first(device: torch.device) -> bool:
+    """A CPU that runs out of memory gets the process killed, so there is nothing to catch."""
+    return device.type == "cuda"
+
+
+def fitting_engine(make: Callable[[Split], Engine], task: Task, split: Split, ranks: Ranks) -> tuple[Engine, Split]:
+    """An engine whose weights are yet to be loaded, and its split. Each step's data is the same at any split."""
+    while True:
+        engine = make(split)
+        if not tries_first(ranks.device) or all(ranks.gather(_fits(engine, task, split))):
+            return engine, split
+        engine.close()
+        smaller = split.smaller(task.flags.max_seq_length)
+        if smaller is None:
+            raise RunFailed(f"Out of memory even with {split.as_flags()}; try {_SAVE_MEMORY}")
+        logger.warning(f"The largest batch is out of memory with {split.as_flags()}; trying {smaller.as_flags()}")
+        split = smaller
+
+
+def _fits(engine: Engine, task: Task, split: Split) -> bool:
+    """A whole step, since the optimizer needs room too."""
+    batch = task.largest_batch(split)
+    try:
+        engine.load((name, torch.zeros(shape)) for name, shape in engine.model.shapes.items())
+        engine.model.manner = task.manner(1.0)
+        engine.step([batch] * split.accumulation, split.slots * len(batch.predicted), lr=0.0, seed=0)
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
+def out_of_memory(split: Split, max_seq_length: int, step: int) -> RunFailed:
+    smaller = split.smaller(max_seq_length)
+    remedy = f"{smaller.as_flags()}, which keeps each step's data" if smaller else _SAVE_MEMORY
+    failure = RunFailed(f"Out of memory at step {step}; resume with {remedy}")
+    failure.is_shared = False
+    return failure

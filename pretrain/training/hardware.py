@@ -1,0 +1,106 @@
+"""What this machine can do, and settings that get the most from it."""
+
+import os
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import psutil
+import torch
+from loguru import logger
+
+from pretrain.errors import UsageError
+
+TORCH_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_MATMUL_SECONDS = 0.005
+
+
+def native_precisions(device: torch.device) -> list[str]:
+    if device.type == "cuda":
+        return ["bf16"] * torch.cuda.is_bf16_supported(including_emulation=False) + ["fp16", "fp32"]
+    # DeepSpeed calls bf16 supported on every CPU, though most emulate it.
+    abilities = torch.cpu.get_capabilities()
+    has_bf16 = abilities.get("avx512_bf16") or abilities.get("amx_bf16")
+    return ["bf16"] * bool(has_bf16) + ["fp16"] * bool(abilities.get("avx512_fp16")) + ["fp32"]
+
+
+def choose_dtype(asked: str, native: list[str], device: torch.device) -> str:
+    if asked == "auto":
+        return "bf16" if "bf16" in native else "fp16" if device.type == "cuda" else "fp32"
+    better = choose_dtype("auto", native, device)
+    if asked not in native and (asked == "fp16" or device.type == "cuda"):
+        raise UsageError(f"--dtype {asked} needs hardware that this job doesn't have; give --dtype {better}")
+    if asked not in native:
+        logger.warning(f"This CPU only emulates bf16, which can be ten times slower; --dtype {better} is native")
+    return asked
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} thread(s) a rank"
+
+
+@contextmanager
+def tuned(device: torch.device, local_size: int) -> Iterator[None]:
+    """Share out the cores and allow TF32. The caller gets its own settings and random state back."""
+    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+    # torchrun sets one thread for all by itself, which is no wish of the user's.
+    is_users = "OMP_NUM_THREADS" in os.environ and not (
+        os.environ["OMP_NUM_THREADS"] == "1" and "TORCHELASTIC_RUN_ID" in os.environ and local_size > 1
+    )
+    if not is_users:
+        torch.set_num_threads(_own_cores(local_size) if local_size > 1 else min(threads, _own_cores(1)))
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high")
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision(precision)
+
+
+def _own_cores(local_size: int) -> int:
+    """A launcher may have bound each rank to its own cores already, and a container may have a quota."""
+    machine = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    cores = min(allowed, psutil.cpu_count(logical=False) or machine) if allowed > 2 else allowed
+    return max(1, min(cores, _cpu_quota() or cores) // local_size)
+
+
+def _cpu_quota() -> int | None:
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as file:
+            quota, period = file.read().split()
+        return -(-int(quota) // int(period))
+    except (OSError, ValueError):
+        return None
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+@cache
+def matmul_flops(device: torch.device, dtype: str) -> float:
+    """The best rate of a few square matrix products, each just large enough to time."""
+    size, rate = 256, 0.0
+    while True:
+        matrix = torch.rand(size, size, device=device, dtype=TORCH_TYPES[dtype])
+        seconds = min(_time_product(matrix) for _ in range(4))
+        rate = max(rate, 2 * size**3 / seconds)
+        if seconds > _MATMUL_SECONDS / 2 or size == 8192:
+            return rate
+        size *= 2
+
+
+def _time_product(matrix: torch.Tensor) -> float:
+    began = time.perf_counter()
+    (matrix @ matrix)[0, 0].item()
+    return time.perf_counter() - began

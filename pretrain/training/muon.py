@@ -1,0 +1,72 @@
+"""Muon for the layers' matrices and AdamW for the rest, on ZeRO's flat partitions.
+
+torch's Muon needs whole matrices. DeepSpeed's clips after orthogonalising, and reports that update as the gradient.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pretrain.training.ranks import Ranks
+from pretrain.training.shards import Shard
+
+_MOMENTUM = 0.95
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+# The root mean square of a usual Adam update. Matching it lets one --lr serve both.
+_UPDATE_SIZE = 0.2
+
+
+class Muon(torch.optim.AdamW):
+    """A group with `muon` set holds matrices alone."""
+
+    def attach(self, shards: dict[str, Shard], ranks: Ranks, dtype: torch.dtype) -> None:
+        self._shards, self._device, self._dtype = shards, ranks.device, dtype
+        own = {name: shard.piece.shape for name, shard in shards.items() if not shard.piece.is_whole}
+        self._split_shapes = dict(sorted(item for shapes in ranks.gather(own) for item in shapes.items()))
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        groups = self.param_groups
+        for group in groups:
+            for master in group["params"] if group.get("muon") else ():
+                if master.grad is not None and self.state[master]:
+                    self._update(master, group)
+        self.param_groups = [group for group in groups if not group.get("muon")]
+        try:
+            super().step()
+        finally:
+            self.param_groups = groups
+
+    def _update(self, master: Any, group: dict[str, Any]) -> None:
+        momentum = self.state[master]["exp_avg"].lerp_(master.grad, 1 - _MOMENTUM)
+        direction = master.grad.lerp(momentum, _MOMENTUM)
+        pieces = {name: shard.piece for name, shard in self._shards.items() if shard.master is master}
+        master.mul_(1 - group["lr"] * group["weight_decay"])
+        split = [name for name in self._split_shapes if name in group["names"]]
+        for name in [*split, *(name for name in pieces if name not in split)]:
+            piece = pieces.get(name)
+            if name in split:
+                matrix = torch.zeros(self._split_shapes[name], device=self._device)
+                if piece:
+                    piece.put_into(matrix, piece.within(direction))
+                dist.all_reduce(matrix)
+            else:
+                matrix = pieces[name].within(direction).view(pieces[name].shape).to(self._device)
+            if piece:
+                update = piece.cut_from(orthogonalised(matrix, self._dtype)).to(master.device)
+                piece.within(master).add_(update, alpha=-group["lr"] * _UPDATE_SIZE * math.sqrt(max(piece.shape)))
+
+
+def orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """The matrix with all its singular values brought near 1."""
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    wide = (matrix / matrix.norm().clamp(min=1e-7)).to(dtype)
+    wide = wide.T if is_tall else wide
+    first, second, third = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = wide @ wide.T
+        wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=second, alpha=third), wide, beta=first)
+    return wide.T if is_tall else wide

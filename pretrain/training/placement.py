@@ -1,0 +1,47 @@
+"""Where this process stands in its job, as the launcher's variables tell it. Known before torch is imported."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from pretrain.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    address: str | None = None
+    port: str | None = None
+
+
+def placement() -> Placement:
+    variables = os.environ
+    address, port = variables.get("MASTER_ADDR"), variables.get("MASTER_PORT")
+    if "RANK" in variables and "WORLD_SIZE" in variables:
+        rank = _number("RANK")
+        local_rank = _number("LOCAL_RANK") if "LOCAL_RANK" in variables else 0
+        return Placement(rank, _number("WORLD_SIZE"), local_rank, address, port)
+    # A batch script has SLURM_NTASKS too, though it is one process; only srun's tasks have a step.
+    if "SLURM_PROCID" in variables and "SLURM_STEP_NUM_TASKS" in variables:
+        address = address or first_host(variables.get("SLURM_STEP_NODELIST", "localhost"))
+        port = port or str(20000 + (_number("SLURM_JOB_ID") * 16 + _number("SLURM_STEP_ID")) % 10000)
+        names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+        return Placement(_number(names[0]), _number(names[1]), _number(names[2]), address, port)
+    if "OMPI_COMM_WORLD_RANK" in variables:
+        rank, size, local_rank = (_number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK"))
+        return Placement(rank, size, local_rank, address, port or "29500")
+    return Placement()
+
+
+def first_host(node_list: str) -> str:
+    """The first name of a SLURM list such as gpu[03-06,09],cpu1."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def _number(name: str) -> int:
+    text = os.environ.get(name, "")
+    if not text.isdecimal():
+        raise UsageError(f"The launcher's variable {name} is {text!r}, not a number; set it, or use a launcher")
+    return int(text)

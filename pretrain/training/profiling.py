@@ -1,0 +1,45 @@
+"""--profile: a trace of a few steps, and where their time goes."""
+
+from pathlib import Path
+
+import torch
+from loguru import logger
+from torch.profiler import ProfilerActivity
+
+_WARM_UP_STEPS, _RECORDED_STEPS, _SHOWN = 3, 5, 15
+
+
+class Profiler:
+    def __init__(self, run: Path, device: torch.device) -> None:
+        self._path, self._on_gpu = run / "profile_trace.json", device.type == "cuda"
+        self._profile = torch.profiler.profile(
+            activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * self._on_gpu
+        )
+        self._steps, self._is_recording = 0, False
+
+    def step(self) -> None:
+        self._steps += 1
+        if self._steps == _WARM_UP_STEPS:
+            self._profile.start()
+            self._is_recording = True
+        elif self._steps == _WARM_UP_STEPS + _RECORDED_STEPS:
+            self.close()
+
+    def close(self) -> None:
+        if self._is_recording:
+            self._is_recording = False
+            self._profile.stop()
+            if self._steps > _WARM_UP_STEPS:
+                self._report(self._steps - _WARM_UP_STEPS)
+        if self._steps <= _WARM_UP_STEPS:
+            logger.warning(f"--profile starts after {_WARM_UP_STEPS} steps, so it recorded nothing; train for longer")
+
+    def _report(self, steps: int) -> None:
+        self._profile.export_chrome_trace(str(self._path))
+        events = self._profile.key_averages()
+        own = {x.key: x.self_device_time_total if self._on_gpu else x.self_cpu_time_total for x in events}
+        total = sum(own.values()) or 1
+        largest = sorted(own.items(), key=lambda item: -item[1])[:_SHOWN]
+        largest.append(("all others", total - sum(time for _, time in largest)))
+        lines = "".join(f"\n  {time / steps / 1e3:9.1f} ms {time / total:6.1%}  {name[:80]}" for name, time in largest)
+        logger.info(f"Where a step's time goes, over {steps} steps (open {self._path} in Perfetto for more):{lines}")

@@ -1,0 +1,181 @@
+"""The ranks of a job, and what they tell each other on the host, so that no GPU is waited for."""
+
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from pretrain.errors import PretrainError, RunFailed, UsageError
+from pretrain.training.placement import Placement
+
+T = TypeVar("T")
+
+# Tokenising a corpus takes as long as it takes; the pulse notices a peer that is really gone.
+_PATIENCE = timedelta(days=20)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    device: torch.device
+    tensor_size: int = 1
+    _group: Any = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        return self.rank // self.tensor_size
+
+    @property
+    def data_size(self) -> int:
+        return self.size // self.tensor_size
+
+    @property
+    def tensor_rank(self) -> int:
+        return self.rank % self.tensor_size
+
+    def in_tensor_groups(self, tensor_size: int) -> "Ranks":
+        if self.size % tensor_size:
+            raise UsageError(
+                f"--tensor_parallel {tensor_size} needs a multiple of {tensor_size} ranks, but the job has "
+                f"{self.size}; start it with `deepspeed --num_gpus {tensor_size}`, or give --tensor_parallel 1"
+            )
+        return replace(self, tensor_size=tensor_size)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def exchange(self, numbers: list[float]) -> np.ndarray:
+        """Every rank's numbers, a row each. One message, for use at every step."""
+        own = torch.tensor([numbers], dtype=torch.float64)
+        rows = [own] if self.size == 1 else [torch.empty_like(own) for _ in range(self.size)]
+        if self.size > 1:
+            dist.all_gather(rows, own, self._group)
+        return torch.cat(rows).numpy()
+
+    def total(self, numbers: list[float]) -> list[float]:
+        """Sums over the data-parallel ranks."""
+        return list(map(float, self.exchange(numbers)[:: self.tensor_size].sum(0)))
+
+    def add_on_first(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            dist.reduce(tensor, 0, group=self._group)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """All ranks leave the block at once, and an ending that one meets in it is raised on all.
+
+        The block itself must not talk to other ranks.
+        """
+        failure = None
+        try:
+            yield
+        except PretrainError as error:
+            failure = error
+        first_failure = next(filter(None, self.gather(failure)), None)
+        if failure or first_failure:
+            raise failure or first_failure  # type: ignore[misc]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work, and all get its result."""
+        with self.together():
+            result: Any = work() if self.is_first else None
+        shared: T = self.gather(result)[0]
+        return shared
+
+    def leaders_first(self, work: Callable[[], T]) -> T:
+        """One rank of each machine does the work and fills the caches; then the others do it."""
+        results = []
+        for is_leaders_turn in (True, False):
+            with self.together():
+                if is_leaders_turn == (self.local_rank == 0):
+                    results.append(work())
+        return results[0]
+
+
+@contextmanager
+def joined(place: Placement, timeout: timedelta) -> Iterator[Ranks]:
+    """The process group outlives the block, since DeepSpeed keeps hold of it for any later engine."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        # SLURM may show each task its own GPU alone.
+        count = torch.cuda.device_count()
+        if place.local_rank >= count > 1:
+            raise UsageError(f"This machine shows {count} GPUs, too few for its ranks; start one rank for each GPU")
+        device = torch.device("cuda", place.local_rank % count)
+        torch.cuda.set_device(device)
+    variables = {"RANK": place.rank, "WORLD_SIZE": place.size, "LOCAL_RANK": device.index or 0}
+    variables |= {} if device.type == "cuda" else {"LOCAL_RANK": place.local_rank}
+    with environment({**variables, "MASTER_ADDR": place.address or "127.0.0.1", "MASTER_PORT": place.port or 0}):
+        if not dist.is_initialized():
+            _start_group(place, "nccl" if device.type == "cuda" else "gloo", timeout)
+        ranks = Ranks(dist.get_rank(), dist.get_world_size(), place.local_rank, 1, device)
+        if ranks.size > 1:
+            ranks = replace(ranks, _group=_patient_group())
+            ranks = replace(ranks, local_size=ranks.gather(platform.node()).count(platform.node()))
+        yield ranks
+
+
+def _start_group(place: Placement, backend: str, timeout: timedelta) -> None:
+    if place.size == 1:
+        # A store in memory needs no port, so two runs on one machine can't clash.
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        return
+    if not (place.address and place.port):
+        raise UsageError(f"A job of {place.size} ranks needs MASTER_ADDR and MASTER_PORT, rank 0's address; set them")
+    try:
+        store = _store(place, timeout)
+        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0]
+        if "EADDRINUSE" in cause:
+            raise UsageError(
+                f"Port {place.port} is in use by another job; give the launcher another --master_port"
+            ) from None
+        raise RunFailed(
+            f"Not all {place.size} ranks arrived at {place.address}:{place.port} within --timeout_minutes "
+            f"{timeout.total_seconds() / 60:g} ({cause}); check that each machine started and can reach that address"
+        ) from None
+
+
+def _store(place: Placement, timeout: timedelta) -> dist.Store:
+    store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=timeout))
+    # torchrun's store outlives a restart, and would hand out the addresses of the ranks that died.
+    return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+@cache
+def _patient_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+@contextmanager
+def environment(variables: dict[str, Any]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,129 @@
+"""From steps to rows of metrics, and to the terminal."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from loguru import logger
+
+from pretrain import terminal
+from pretrain.experiment.metrics import Metrics
+from pretrain.training import checkpoints, hardware
+from pretrain.training.engine import Engine, Outcome
+from pretrain.training.profiling import Profiler
+from pretrain.training.progress import Progress, Sums
+from pretrain.training.ranks import Ranks
+from pretrain.training.schedule import Schedule
+from pretrain.training.task import Scores
+
+
+class Reporter:
+    """All ranks call it, and rank 0 writes."""
+
+    def __init__(self, run: Path, engine: Engine, schedule: Schedule, progress: Progress, ranks: Ranks) -> None:
+        self.run, self._engine, self._schedule, self._progress, self._ranks = run, engine, schedule, progress, ranks
+        flags = schedule.flags
+        self._unread: list[Outcome] = []
+        self._peak_flops = float(ranks.exchange([hardware.matmul_flops(ranks.device, engine.dtype)]).sum())
+        self._start = (progress.elapsed, schedule.share(progress.step, progress.clock))
+        self._metrics: Metrics | None = None
+        with ranks.together(), checkpoints.writing("The metrics", run):
+            if ranks.is_first:
+                self._metrics = Metrics(run, progress.step, asdict(flags), flags.tracker_names)
+        self._profiler = Profiler(run, ranks.device) if flags.profile and ranks.is_first else None
+        total = round(60 * flags.train_minutes) if flags.train_minutes else flags.num_iterations
+        self._bar = terminal.Progress("Training", total, done=self._place_on_bar(), visible=ranks.is_first)
+
+    def add_step(self, outcome: Outcome, predicted: int, tokens: int, flops: float) -> None:
+        sums = self._progress.sums
+        sums.steps, sums.tokens, sums.flops = sums.steps + 1, sums.tokens + tokens, sums.flops + flops
+        sums.predicted += 0 if outcome.is_skipped else predicted
+        self._unread.append(outcome)
+        if outcome.is_skipped and self._engine.dtype != "fp16":
+            logger.warning(f"Step {self._progress.step} was skipped: its loss or gradient is not finite")
+        self._bar.move(self._place_on_bar())
+        if self._profiler:
+            self._profiler.step()
+
+    def log_training(self) -> None:
+        progress = self._progress
+        self._read_losses()
+        sums, progress.sums = progress.sums, Sums()
+        if not sums.steps:
+            return
+        loss, speed = sums.loss / sums.predicted if sums.predicted else math.nan, sums.tokens / sums.seconds
+        row = {
+            "step": progress.step,
+            "loss": loss,
+            "lr": progress.lr,
+            "grad_norm": progress.grad_norm,
+            "tokens": progress.tokens,
+            "tokens_per_second": speed,
+            "elapsed": progress.elapsed,
+            "skipped_steps": progress.skipped_steps,
+            "peak_memory_gb": float(self._ranks.exchange([hardware.peak_memory_gb(self._ranks.device)]).max()),
+            "tflops": sums.flops / sums.seconds / 1e12,
+            "peak_share": sums.flops / sums.seconds / self._peak_flops,
+            "data_wait_seconds": sums.data_wait / sums.steps,
+            "rank_gap_seconds": sums.rank_gap / sums.steps,
+        }
+        with self._writing():
+            if self._metrics:
+                self._metrics.log_training(row | ({"loss_scale": x} if (x := self._engine.loss_scale) else {}))
+        note = f"loss {loss:.4f}, {speed:,.0f} tokens/s"
+        self._bar.move(self._place_on_bar(), note)
+        total = self._schedule.flags.num_iterations
+        line = f"step {progress.step}{f'/{total}' if total else ''}: {note}, {self._time_left()} left"
+        logger.log("DEBUG" if self._bar.has_bar else "INFO", line)
+
+    def log_validation(self, scores: Scores, is_best: bool) -> None:
+        step = self._progress.step
+        with self._writing():
+            if self._metrics:
+                self._metrics.log_validation({"step": step, **scores.row})
+                self._metrics.log_guesses(step, scores.guesses)
+        values = ", ".join(f"{name.removeprefix('val_')} {value:,.4f}" for name, value in scores.row.items())
+        logger.info(f"step {step}: validation {values}" + (" (the best so far)" if is_best else ""))
+
+    def sync(self) -> None:
+        """Bring the sums up to date and the rows onto the disk, for a checkpoint."""
+        self._read_losses()
+        with self._writing():
+            if self._metrics:
+                self._metrics.sync()
+
+    def close(self, state: str) -> None:
+        self._bar.__exit__(None, None, None)
+        if self._profiler:
+            self._profiler.close()
+        if self._metrics:
+            self._metrics.close(state)
+
+    def _read_losses(self) -> None:
+        """They are added one by one in a fixed order, so the sum doesn't depend on when this is called."""
+        if not self._unread:
+            return
+        own = torch.stack([outcome.loss for outcome in self._unread]).tolist()
+        by_step = self._ranks.exchange(own)[:: self._ranks.tensor_size].T.tolist()
+        for outcome, losses in zip(self._unread, by_step, strict=True):
+            self._progress.sums.loss += 0.0 if outcome.is_skipped else math.fsum(losses)
+        norm = float(self._unread[-1].grad_norm)
+        self._progress.grad_norm = norm if math.isfinite(norm) else None
+        self._unread.clear()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._ranks.together(), checkpoints.writing("The metrics", self.run):
+            yield
+
+    def _place_on_bar(self) -> int:
+        progress, minutes = self._progress, self._schedule.flags.train_minutes
+        return round(60 * minutes * self._schedule.share(progress.step, progress.clock)) if minutes else progress.step
+
+    def _time_left(self) -> str:
+        progress, (began, first_share) = self._progress, self._start
+        share = self._schedule.share(progress.step, progress.clock)
+        return terminal.duration((progress.elapsed - began) * (1 - share) / max(share - first_share, 1e-9))

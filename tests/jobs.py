@@ -1,0 +1,107 @@
+"""Running real training jobs in tests."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from pretrain.experiment.metrics import read_rows
+
+ROOT = Path(__file__).parents[1]
+SCRIPT = ROOT / "pretrain" / "train.py"
+TINY = {
+    "dataset": "sample",
+    "new_tokenizer": "bpe",
+    "vocab_size": 400,
+    "max_seq_length": 48,
+    "num_layers": 2,
+    "num_heads": 2,
+    "h_dim": 32,
+    "ff_dim": 64,
+    "dropout": 0,
+    "dtype": "fp32",
+    "lr": 1e-3,
+    "num_iterations": 6,
+    "log_every": 1,
+    "max_validation_documents": 21,
+}
+
+
+def tiny(folder, name="run", **flags):
+    """Flags of a run that takes a second and needs no network. It will be `folder / name`; None drops a flag."""
+    values = {**TINY, "checkpoint_dir": str(folder), "run_name": name, **flags}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def words(flags):
+    return [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def environment(**variables):
+    """As in an activated environment in which the package is installed."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    return {**os.environ, "PATH": path, "PYTHONPATH": str(ROOT), **variables}
+
+
+def deepspeed(ranks):
+    return ["deepspeed", "--num_gpus", str(ranks), "--master_port", str(free_port())]
+
+
+def torchrun(ranks):
+    return ["torchrun", "--nproc_per_node", str(ranks), "--master_port", str(free_port())]
+
+
+def run(command, cwd=None, **variables):
+    command = [str(word) for word in command]
+    return subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=900)
+
+
+def cli(*arguments, cwd=None, **variables):
+    return run([sys.executable, "-m", "pretrain", *arguments], cwd, **variables)
+
+
+def run_cases(folder, cases, ranks=2):
+    """Call `train` for each case's flags, in order, in one launched job. Returns [exit code, message] by name.
+
+    A case may also have `stop_at` (a step) and `fault` ("module:function", a context manager to train within).
+    """
+    (folder / "cases.json").write_text(json.dumps(cases))
+    result = run([*torchrun(ranks), Path(__file__).with_name("case_runner.py"), folder / "cases.json"])
+    assert result.returncode == 0, result.stderr[-6000:]
+    return json.loads((folder / "cases.json").with_suffix(".out").read_text())
+
+
+def rows(run, key="loss"):
+    """Training rows, or with "val_loss" the validation rows."""
+    return [row for row in read_rows(Path(run)) if key in row]
+
+
+def column(run, key):
+    return [row[key] for row in rows(run, key)]
+
+
+def weights(folder):
+    """Of a model folder, or of a run's final model."""
+    folder = Path(folder)
+    return load_file((folder / "model" if (folder / "model").is_dir() else folder) / "model.safetensors")
+
+
+def assert_same_run(run, expected, tolerance=0.0):
+    """The losses, gradient norms and final weights; bit for bit unless a tolerance is given."""
+    assert column(run, "step") == column(expected, "step")
+    for key in ("loss", "grad_norm", "val_loss", "lr", "tokens"):
+        found, wanted = (torch.tensor(column(path, key), dtype=torch.float64) for path in (run, expected))
+        torch.testing.assert_close(found, wanted, atol=tolerance, rtol=0, msg=lambda text, key=key: f"{key}: {text}")
+    torch.testing.assert_close(weights(run), weights(expected), atol=tolerance, rtol=0)
