@@ -1,8 +1,13 @@
 """Where this process stands in its job, as the launcher's variables tell it. Known before torch is imported."""
 
+import ipaddress
 import os
 import re
+import socket
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+import psutil
 
 from pretrain.errors import UsageError
 
@@ -24,7 +29,8 @@ def placement() -> Placement:
         local_rank = _number("LOCAL_RANK") if "LOCAL_RANK" in variables else 0
         return Placement(rank, _number("WORLD_SIZE"), local_rank, address, port)
     # A batch script has SLURM_NTASKS too, though it is one process; only srun's tasks have a step.
-    if "SLURM_PROCID" in variables and "SLURM_STEP_NUM_TASKS" in variables:
+    # What is typed into the shell of `srun --pty` is one process as well.
+    if "SLURM_PROCID" in variables and "SLURM_STEP_NUM_TASKS" in variables and "SLURM_PTY_PORT" not in variables:
         address = address or first_host(variables.get("SLURM_STEP_NODELIST", "localhost"))
         port = port or str(20000 + (_number("SLURM_JOB_ID") * 16 + _number("SLURM_STEP_ID")) % 10000)
         names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
@@ -38,6 +44,27 @@ def placement() -> Placement:
 def first_host(node_list: str) -> str:
     """The first name of a SLURM list such as gpu[03-06,09],cpu1."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def outside_address(host: str) -> str:
+    """The host's IPv4 address, or "" if it has none here that another machine could use."""
+    try:
+        address = socket.gethostbyname(host)
+    except (OSError, UnicodeError):
+        return ""
+    return "" if ipaddress.ip_address(address).is_loopback else address
+
+
+def interface_towards(addresses: Iterable[str]) -> str | None:
+    """The network interface by which this machine reaches the first address that isn't empty."""
+    address = next(filter(None, addresses), None)
+    if address is None:
+        return None
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        if probe.connect_ex((address, 9)):  # this looks the route up, and sends nothing
+            return None
+        own = probe.getsockname()[0]
+    return next((name for name, held in psutil.net_if_addrs().items() if own in (x.address for x in held)), None)
 
 
 def _number(name: str) -> int:

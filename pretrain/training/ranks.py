@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from pretrain.errors import PretrainError, RunFailed, UsageError
-from pretrain.training.placement import Placement
+from pretrain.training.placement import Placement, interface_towards, outside_address
 
 T = TypeVar("T")
 
@@ -31,6 +31,7 @@ class Ranks:
     device: torch.device
     tensor_size: int = 1
     _group: Any = None
+    _step_group: Any = None  # gives up on a rank that is alive but stuck
 
     @property
     def is_first(self) -> bool:
@@ -68,7 +69,7 @@ class Ranks:
         own = torch.tensor([numbers], dtype=torch.float64)
         rows = [own] if self.size == 1 else [torch.empty_like(own) for _ in range(self.size)]
         if self.size > 1:
-            dist.all_gather(rows, own, self._group)
+            dist.all_gather(rows, own, self._step_group)
         return torch.cat(rows).numpy()
 
     def total(self, numbers: list[float]) -> list[float]:
@@ -129,7 +130,7 @@ def joined(place: Placement, timeout: timedelta) -> Iterator[Ranks]:
             _start_group(place, "nccl" if device.type == "cuda" else "gloo", timeout)
         ranks = Ranks(dist.get_rank(), dist.get_world_size(), place.local_rank, 1, device)
         if ranks.size > 1:
-            ranks = replace(ranks, _group=_patient_group())
+            ranks = replace(ranks, _group=_host_group(_PATIENCE), _step_group=_host_group(timeout))
             ranks = replace(ranks, local_size=ranks.gather(platform.node()).count(platform.node()))
         yield ranks
 
@@ -143,6 +144,7 @@ def _start_group(place: Placement, backend: str, timeout: timedelta) -> None:
         raise UsageError(f"A job of {place.size} ranks needs MASTER_ADDR and MASTER_PORT, rank 0's address; set them")
     try:
         store = _store(place, timeout)
+        _choose_interface(place, store)
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
     except RuntimeError as error:
         cause = str(error).splitlines()[0]
@@ -158,13 +160,24 @@ def _start_group(place: Placement, backend: str, timeout: timedelta) -> None:
 
 def _store(place: Placement, timeout: timedelta) -> dist.Store:
     store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=timeout))
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return store
     # torchrun's store outlives a restart, and would hand out the addresses of the ranks that died.
     return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
+def _choose_interface(place: Placement, store: dist.Store) -> None:
+    """gloo listens where the machine's own name points, which on Debian and Ubuntu is the loopback."""
+    own = outside_address(str(place.address))
+    store.set(f"first_address{place.rank}", own)
+    seen = [own] if own else (store.get(f"first_address{rank}").decode() for rank in range(place.size))
+    if interface := interface_towards(seen):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
 @cache
-def _patient_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+def _host_group(timeout: timedelta) -> Any:
+    return dist.new_group(backend="gloo", timeout=timeout)
 
 
 @contextmanager

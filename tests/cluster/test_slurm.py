@@ -1,0 +1,83 @@
+"""The batch file under a real SLURM of one node, which lives in a machine of the test's own."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from tests import jobs
+from tests.launch.background import ENDLESS, LAUNCH, last_step, wait_until
+
+pytestmark = pytest.mark.full
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost=alpha
+SlurmUser=root
+AuthInfo=socket=/run/munge.socket,cred_expire=5
+StateSaveLocation=/run/state
+SlurmdSpoolDir=/run/spool
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0,requeue_delay=1
+NodeName=alpha CPUs=2
+PartitionName=all Nodes=alpha Default=YES
+"""
+
+
+@pytest.fixture
+def slurm(hosts, tmp_path):
+    """Runs a command on the node."""
+    if missing := [name for name in ("munged", "slurmctld", "slurmd", "sbatch") if not shutil.which(name)]:
+        pytest.skip(f"needs {', '.join(missing)}, from the packages munge, slurmctld, slurmd and slurm-client")
+    node, settings = hosts[0], {"SLURM_CONF": str(tmp_path / "slurm.conf")}
+    (tmp_path / "slurm.conf").write_text(CONFIG)
+    (key := tmp_path / "munge.key").write_bytes(os.urandom(128))
+    key.chmod(0o600)
+    node.run("mkdir", "/run/state", "/run/spool")
+    files = [f"--key-file={key}", "--socket=/run/munge.socket", "--pid-file=/run/munge.pid", "--seed-file=/run/seed"]
+    node.start("munged", "--foreground", "--force", *files)
+    wait_until(lambda: "munge.socket" in node.run("ls", "/run").split())
+    node.start("slurmctld", "-D", **settings)
+    node.wait_for_port(6817)
+    node.start("slurmd", "-D", **settings)
+
+    def run(*command):
+        return node.run(*command, PYTHON=sys.executable, **settings)
+
+    wait_until(lambda: run("sinfo", "--noheader", "--format=%T") == "idle", 60)
+    return run
+
+
+def test_a_job_is_warned_of_its_time_limit_saves_requeues_and_resumes(slurm, tmp_path):
+    name, log = """a "b" 'c' $d""", tmp_path / "slurm.out"
+    run, flags = tmp_path / name, jobs.tiny(tmp_path, name, **ENDLESS)
+    allocation = ["--ntasks", 2, "--time", 60, "--chdir", tmp_path, "--output", log]
+    job = slurm("sbatch", "--parsable", *allocation, LAUNCH / "slurm.sbatch", *jobs.words(flags))
+
+    def state():
+        return slurm("squeue", "--noheader", "--states=all", "--format=%T", f"--job={job}")
+
+    def wait_for(condition):
+        wait_until(lambda: condition() or state() in ("FAILED", "COMPLETED", "CANCELLED", "TIMEOUT"))
+        assert condition(), log.read_text()
+
+    wait_for(lambda: last_step(run) >= 2)
+    # Within five minutes of the limit now, so SLURM itself sends the signal that the file asked for.
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=5")
+    wait_for(lambda: state() == "PENDING")
+    stopped = last_step(run)
+    assert f"Stopped on request (SIGUSR1) at step {stopped}," in log.read_text()
+
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
+    wait_for(lambda: f"Resuming from step {stopped}\n" in log.read_text() and last_step(run) > stopped)
+    slurm("scancel", job)
+    wait_until(lambda: state() == "CANCELLED")
+    assert "Stopped on request (SIGTERM)" in log.read_text()
+    assert "ranks        2 " in log.read_text()
+    assert jobs.column(run, "step") == list(range(1, last_step(run) + 1))
+    assert (run / "latest").read_text().strip() == f"global_step{last_step(run)}"

@@ -1,0 +1,28 @@
+"""Trains, but rank 1 meets a fault while it prepares its batches: `faulty_rank.py crash|hang|slow FLAGS`."""
+
+import itertools
+import os
+import sys
+import time
+
+from pretrain.cli import main
+from pretrain.training.pretraining import Pretraining
+
+DELAY = 0.5
+
+if __name__ == "__main__":
+    fault, *flags = sys.argv[1:]
+    calls, batch = itertools.count(), Pretraining.batch
+
+    def faulty_batch(task, sequences):
+        if fault == "slow":
+            time.sleep(DELAY)
+        elif next(calls) == 3:
+            if fault == "crash":
+                raise ZeroDivisionError("rank 1's very own fault")
+            time.sleep(3600)
+        return batch(task, sequences)
+
+    if os.environ["RANK"] == "1":
+        Pretraining.batch = faulty_batch
+    main(["train", *flags])
