@@ -79,7 +79,9 @@ def run_cases(folder, cases, ranks=2):
     """
     (folder / "cases.json").write_text(json.dumps(cases))
     result = run([*torchrun(ranks), Path(__file__).with_name("case_runner.py"), folder / "cases.json"])
-    assert result.returncode == 0, result.stderr[-6000:]
+    assert result.returncode == 0, (
+        "\n".join(x for x in result.stderr.splitlines() if x.startswith("[rank")) or result.stderr
+    )
     return json.loads((folder / "cases.json").with_suffix(".out").read_text())
 
 

@@ -160,6 +160,7 @@ def filled_in(
         config |= {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_optimizer": True}
     config.pop("tensor_parallel", None)
     if flags.tensor_parallel > 1:
+        del config["train_batch_size"]  # DeepSpeed checks it before it knows of the groups
         config["tensor_parallel"] = {"autotp_size": flags.tensor_parallel, "partition_config": _LAYER_SPLITS}
     config.setdefault("bf16", {})["enabled"] = dtype == "bf16"
     config.setdefault("fp16", {})["enabled"] = dtype == "fp16"

@@ -42,6 +42,7 @@ class Order:
     def __init__(self, tables: list[Table], weights: list[float] | None, seed: int) -> None:
         self._tables, self._seed = tables, seed
         self.tokens = sum(table.tokens for table in tables)
+        self.sequences = sum(table.count for table in tables)
         self.shares = weights or [table.tokens / self.tokens for table in tables]
         # How far the stream moves on, in tokens, for each sequence of a source.
         self._strides = [x.tokens / x.count / share for x, share in zip(tables, self.shares, strict=True)]

@@ -44,7 +44,7 @@ class Engine:
         self.model, self.config, self._ranks = model, config, ranks
         self.dtype = next((name for name in ("bf16", "fp16") if config[name]["enabled"]), "fp32")
         self._restorers = ExitStack()
-        self._restorers.enter_context(workarounds.keeping_linear())
+        self._restorers.enter_context(workarounds.restoring_globals())
         with workarounds.starting_an_engine():
             # Untouched memory takes no room, so under stage 3 the model is never whole.
             for parameter in model.parameters():

@@ -8,9 +8,13 @@ from torch import Tensor
 
 from pretrain.config.flags import Flags
 from pretrain.experiment.card import model_card
+from pretrain.experiment.directory import RunDirectory
 from pretrain.model.architecture import architecture_of
 from pretrain.model.export import write_model
-from pretrain.model.loading import blank_model
+from pretrain.model.loading import blank_model, quiet_transformers
+from pretrain.training import origins
+from pretrain.training.checkpoints import read_progress
+from pretrain.training.saved_state import SavedState
 from pretrain.training.schedule import window_at
 
 
@@ -38,3 +42,11 @@ def write_language_model(
         config = architecture.with_window(config, window)
     write_model(folder, blank_model(config), weights, tokenizer)
     (folder / "README.md").write_text(model_card(run, step), "utf-8", "backslashreplace")
+
+
+def export_checkpoint(run: RunDirectory, checkpoint: Path, folder: Path) -> None:
+    progress, weights = read_progress(checkpoint), SavedState(checkpoint).weights()
+    with quiet_transformers():
+        tokenizer, config = origins.stored(run)
+        share = progress.furthest_share
+        write_language_model(folder, config, run.read_flags(), weights, tokenizer, run.path, progress.step, share)

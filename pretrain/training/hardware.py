@@ -38,6 +38,15 @@ def choose_dtype(asked: str, native: list[str], device: torch.device) -> str:
     return asked
 
 
+def named_device(name: str) -> torch.device:
+    """For a --device flag."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    known = ["auto", "cpu", *(["cuda", *gpus] if gpus else [])]
+    if name not in known:
+        raise UsageError(f"--device {name} is not on this machine; choose from {', '.join(known)}")
+    return torch.device(name if name != "auto" else "cuda" if gpus else "cpu")
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

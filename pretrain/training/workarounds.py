@@ -1,12 +1,14 @@
 """What DeepSpeed needs help with. Each part says why, so that it can go when the library is mended."""
 
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -17,8 +19,6 @@ def import_deepspeed() -> Any:
     with _errors_only(), redirect_stdout(sys.stderr):
         import deepspeed
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-    # On CPU it would compile an op that training never uses, which also leaves files in /dev/shm.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
 
 
@@ -35,15 +35,17 @@ def _errors_only() -> Iterator[None]:
 
 @contextmanager
 def starting_an_engine() -> Iterator[None]:
-    """CPU Adam asks py-cpuinfo, which takes a second, for the CPU's maker, only to warn about fp16 master weights."""
     import cpuinfo
 
-    ask, cpuinfo.get_cpu_info = cpuinfo.get_cpu_info, dict
-    try:
+    ops = vars(import_deepspeed().ops)
+    with ExitStack() as patches:
+        # CPU Adam asks for the CPU's maker, which takes a second, only to warn about fp16 master weights.
+        patches.enter_context(patch.object(cpuinfo, "get_cpu_info", dict))
+        # On CPU it would probe every op with a compiler, then build one that training never uses, and that leaves
+        # files in /dev/shm.
+        patches.enter_context(patch.dict(ops, {"__compatible_ops__": {"deepspeed_shm_comm": False}}))
         with _errors_only(), redirect_stdout(sys.stderr):
             yield
-    finally:
-        cpuinfo.get_cpu_info = ask
 
 
 def mend(engine: Any) -> None:
@@ -76,10 +78,16 @@ def forget_beta_powers(optimizer: Any) -> None:
 
 
 @contextmanager
-def keeping_linear() -> Iterator[None]:
-    """ZeRO 3 replaces torch's `linear` for good."""
+def restoring_globals() -> Iterator[None]:
+    """ZeRO 3 replaces torch's `linear` for good, and tensor parallelism's groups would bind every later engine."""
+    from deepspeed.module_inject.layers import set_autotp_mode
+    from deepspeed.utils import groups
+
     linear = torch.nn.functional.linear
+    kept = {name: value for name, value in vars(groups).items() if re.search("PARALLEL|^mpu$|^mesh_device$", name)}
     try:
         yield
     finally:
         torch.nn.functional.linear = linear
+        vars(groups).update(kept)
+        set_autotp_mode(training=False)

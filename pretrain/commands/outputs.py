@@ -1,0 +1,44 @@
+"""A command's --output folder, which appears whole or not at all."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pretrain import files
+from pretrain.config.paths import absolute, require_writable
+from pretrain.errors import RunFailed, UsageError
+
+_OUR_FILES = {
+    "README.md",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+}
+_WEIGHTS = "model.safetensors"
+
+
+@contextmanager
+def new_folder(output: str | None, marker: str) -> Iterator[Path]:
+    """An earlier output of the same kind, known by its `marker` file, is replaced. Nothing else ever is."""
+    if output is None:
+        raise UsageError("--output DIR is missing; name the folder to write")
+    folder = Path(absolute(output)).resolve()
+    require_writable(folder, "--output")
+    names = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    is_same_kind = marker in names and names <= _OUR_FILES and (_WEIGHTS in names) == (marker == "config.json")
+    is_part_of_a_run = (folder.parent / "hparams.json").exists() and folder.name in ("model", "best", "tokenizer")
+    if names and (is_part_of_a_run or not is_same_kind):
+        raise UsageError(f"--output {folder} holds other files, which would be lost; name a new or empty folder")
+    try:
+        with files.replacing_folder(folder) as draft:
+            yield draft
+    except OSError as error:
+        raise RunFailed(f"--output {folder} can't be written: {error.strerror or error}; make room there") from error

@@ -1,0 +1,133 @@
+"""Padded batches from the trainer's own masking and data order."""
+
+import secrets
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from pretrain.batch import Batch
+from pretrain.config import checks
+from pretrain.config.batch import first_split
+from pretrain.config.flags import DEFAULT_DATASET, Flags
+from pretrain.config.levels import read_request
+from pretrain.config.paths import cache_folder
+from pretrain.config.spec import parse_values
+from pretrain.data.infinite import InfiniteIterator
+from pretrain.data.masking import Masking, Objective
+from pretrain.data.noise import mix
+from pretrain.data.order import Feed
+from pretrain.data.pipeline import load_data
+from pretrain.data.sequences import Frame
+from pretrain.data.sources import open_corpora, tokenizer_for
+from pretrain.data.tokenization import Encoder, Vocabulary
+from pretrain.errors import UsageError
+
+Pair = tuple[list[int], list[int]]
+
+# Reading a vocabulary takes far longer than masking a text.
+_PREPARED: "weakref.WeakKeyDictionary[Any, tuple[int, Vocabulary, Encoder]]" = weakref.WeakKeyDictionary()
+
+
+def masking_function(
+    text: str,
+    tokenizer: Any,
+    mask_prob: float,
+    random_replace_prob: float,
+    unmask_replace_prob: float,
+    max_length: int,
+    *,
+    seed: int | None = None,
+) -> Pair:
+    """The masked ids and their labels, cut at `max_length`. A label is the pad id where nothing is predicted."""
+    rates = {"mask_prob": mask_prob, "random_replace_prob": random_replace_prob}
+    rates = parse_values(Flags, rates | {"unmask_replace_prob": unmask_replace_prob})
+    checks.check_shares(random_replace_prob, unmask_replace_prob)
+    if tokenizer not in _PREPARED or _PREPARED[tokenizer][0] != len(tokenizer):
+        _PREPARED[tokenizer] = (len(tokenizer), Vocabulary.of(tokenizer), Encoder(tokenizer))
+    _, vocabulary, encoder = _PREPARED[tokenizer]
+    masking, frame = Masking(vocabulary, **rates), Frame.of(vocabulary, max_length, causal=False)
+    ids = encoder([text]).ids[: frame.room]
+    key = mix(secrets.randbits(63) if seed is None else seed % 2**63)
+    return _pairs(masking(frame.around(ids, np.array([len(ids)]), key, None)), tokenizer.pad_token_id)[0]
+
+
+def collate_function(batch: Sequence[Pair], pad_token_id: int) -> dict[str, Tensor]:
+    """Pad pairs of ids and labels into `src_tokens`, `tgt_tokens` and `attention_mask`."""
+    if not batch:
+        raise UsageError("The batch is empty; give at least one pair of ids and labels")
+
+    def padded(rows: list[list[int]], filler: int) -> Tensor:
+        return pad_sequence([torch.as_tensor(row, dtype=torch.int64) for row in rows], True, filler)
+
+    return {
+        "src_tokens": padded([ids for ids, _ in batch], pad_token_id),
+        "tgt_tokens": padded([labels for _, labels in batch], pad_token_id),
+        "attention_mask": padded([[1] * len(ids) for ids, _ in batch], 0),
+    }
+
+
+def create_data_iterator(
+    mask_prob: float,
+    random_replace_prob: float,
+    unmask_replace_prob: float,
+    batch_size: int,
+    max_seq_length: int = 512,
+    tokenizer: Any = "roberta-base",
+    *,
+    dataset: Any = DEFAULT_DATASET,
+    rank: int = 0,
+    world_size: int = 1,
+    **data_flags: Any,
+) -> InfiniteIterator[dict[str, Tensor]]:
+    """Batches without end, in training's order and masked afresh each epoch. Nothing is held out.
+
+    `tokenizer` is a name, a folder or a loaded one. `data_flags` are training's, such as `seed` and `text_column`.
+    """
+    if not 0 <= rank < world_size:
+        raise UsageError(f"rank {rank} is not one of the {world_size} that world_size allows; count them from 0")
+    is_loaded = hasattr(tokenizer, "get_vocab")
+    request = read_request(
+        {
+            "mask_prob": mask_prob,
+            "random_replace_prob": random_replace_prob,
+            "unmask_replace_prob": unmask_replace_prob,
+            "batch_size": batch_size,
+            "max_seq_length": max_seq_length,
+            "tokenizer": None if is_loaded else tokenizer,
+            "dataset": dataset,
+            "validation_fraction": 0,
+            **data_flags,
+        }
+    )
+    flags = request.flags()
+    checks.check_flags(flags)
+    cache, corpora = cache_folder(flags.cache_dir), open_corpora(flags, flags.streaming)
+    tokenizer = tokenizer if is_loaded else tokenizer_for(flags, corpora, cache)
+    data = load_data(flags, corpora, tokenizer, False, cache)
+    feed = data.feed(first_split(flags, request.given, world_size), rank)
+    return InfiniteIterator(_Epoch(feed, data.objective, tokenizer.pad_token_id))
+
+
+@dataclass(frozen=True)
+class _Epoch:
+    feed: Feed
+    masking: Objective
+    pad_id: int
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        for step in self.feed:
+            for sequences in step:
+                yield collate_function(_pairs(self.masking(sequences), self.pad_id), self.pad_id)
+
+
+def _pairs(batch: Batch, pad_id: int) -> list[Pair]:
+    labels = np.full(len(batch.ids), pad_id)
+    labels[batch.predicted] = batch.targets
+    ids, labels_by_row = (np.split(x, np.cumsum(batch.lengths)[:-1]) for x in (batch.ids, labels))
+    return [(row.tolist(), answers.tolist()) for row, answers in zip(ids, labels_by_row, strict=True)]
