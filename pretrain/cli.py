@@ -21,7 +21,7 @@ from pretrain.training.placement import Placement, placement
 from pretrain.training.stopping import follow_launcher
 
 # Each is a module of pretrain.commands that has a COMMAND.
-COMMANDS = ("train", "doctor", "preview", "prepare", "tokenizer", "evaluate", "export", "fill", "runs")
+COMMANDS = ("train", "doctor", "preview", "prepare", "tokenizer", "evaluate", "export", "fill", "runs", "plan")
 # The launcher ends all ranks when one exits, so the silent ones wait for the one that speaks.
 _SILENT_WAIT_SECONDS = 3
 
@@ -82,7 +82,7 @@ def _run(words: list[str]) -> None:
         return
     arguments, values = split_words(command.flags, launcher_words + words)
     takes_more = bool(command.arguments) and command.arguments[-1].endswith("...")
-    if len(arguments) < len(command.arguments):
+    if len(arguments) < sum(not argument.startswith("[") for argument in command.arguments):
         raise UsageError(f"{command.arguments[len(arguments)]} is missing; the usage is: {usage}")
     if len(arguments) > len(command.arguments) and not takes_more:
         raise UsageError(

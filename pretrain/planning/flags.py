@@ -1,0 +1,52 @@
+"""The flags that `pretrain plan` takes beside the training flags."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pretrain.config.flags import Flags
+from pretrain.config.spec import above, at_least, flag
+
+
+@dataclass(frozen=True)
+class Machines:
+    """Machines to plan for; the defaults describe A100s"""
+
+    device: Literal["gpu", "cpu"] = flag("gpu", "With cpu, --num_gpus counts ranks and their memory is the host's.")
+    num_gpus: int = flag(1, "GPUs in the whole job.", at_least(1, up_to=2**20))
+    gpu_memory_gb: float = flag(80.0, "Memory of one GPU.", above(0))
+    gpus_per_node: int = flag(8, "GPUs in one machine.", at_least(1))
+    host_memory_gb: float | None = flag(None, "Memory of one machine; else any amount fits.", above(0))
+    gpu_tflops: float | None = flag(None, "Peak TFLOP/s; else 312, or 156 in fp32, or 0.15 on a CPU.", above(0))
+    efficiency: float = flag(0.35, "Share of that peak which the model reaches.", above(0, up_to=1))
+    link_gb_per_second: float = flag(200.0, "Between the GPUs of one machine.", above(0))
+    network_gb_per_second: float = flag(25.0, "Between machines, for each machine.", above(0))
+    offload_gb_per_second: float = flag(12.0, "Between a GPU and its host.", above(0))
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device == "cpu"
+
+    @property
+    def ranks_per_node(self) -> int:
+        return min(self.num_gpus, self.gpus_per_node)
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.num_gpus // self.gpus_per_node)
+
+    def peak_tflops(self, dtype: str) -> float:
+        return self.gpu_tflops or (0.15 if self.is_cpu else 156.0 if dtype == "fp32" else 312.0)
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """Plan"""
+
+    mean_length: float | None = flag(None, "Tokens in a sequence; else judged from a local corpus.", at_least(1))
+    corpus_tokens: int | None = flag(None, "For --epochs; else judged from a local corpus.", at_least(1))
+    json: bool = flag(False, "Print the plan as JSON, with each term of its memory.")
+
+
+@dataclass(frozen=True)
+class PlanFlags(Flags, PlanOptions, Machines):
+    pass

@@ -1,0 +1,102 @@
+"""The peak memory of one rank, as a sum of named terms. benchmarks/plan_accuracy.py holds it against real runs.
+
+DeepSpeed's estimators know stages 2 and 3 in 16 bits, and neither activations nor buckets, so they serve as a test.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from pretrain.planning.workload import FP32_BYTES, Workload, Zero
+
+# Python with torch, transformers and DeepSpeed loaded, and a tokenizer. Measured with a model of no size.
+_PROCESS_BYTES = 0.65e9
+# Not measured: CUDA's libraries on the host, and its context and NCCL's buffers on the GPU.
+_CUDA_PROCESS_BYTES, _CUDA_CONTEXT_BYTES = 3e9, 1.5e9
+# What an allocator holds beyond the activations in use.
+_ALLOCATOR_SLACK = 0.15
+_LARGEST_BUCKET = 50_000_000
+_LOGITS_CHUNK = 2**25
+# The vectors of --h_dim and of --ff_dim that one layer keeps of each token, for the backward pass.
+_KEPT_VECTORS: dict[str | None, tuple[int, int]] = {"modernbert": (10, 5), "gpt2": (9, 2)}
+_BERT_KEPT_VECTORS = (8, 2)
+
+
+@dataclass(frozen=True)
+class Term:
+    name: str
+    size: float  # bytes
+    phase: Literal["always", "passes", "update"] = "always"  # the passes are forward and backward
+    on_host: bool = False
+
+
+def terms_of(work: Workload, zero: Zero) -> list[Term]:
+    terms = [*_process(work), *_states(work, zero), *_gradient_copies(work, zero), *_activations(work)]
+    return [term for term in terms if term.size]
+
+
+def peak(terms: list[Term]) -> float:
+    return max(sum(term.size for term in terms if term.phase in ("always", phase)) for phase in ("passes", "update"))
+
+
+def _process(work: Workload) -> Iterator[Term]:
+    if work.machines.is_cpu:
+        yield Term("process", _PROCESS_BYTES, on_host=True)
+    else:
+        yield Term("process", _CUDA_PROCESS_BYTES, on_host=True)
+        yield Term("cuda_context", _CUDA_CONTEXT_BYTES)
+
+
+def _states(work: Workload, zero: Zero) -> Iterator[Term]:
+    whole, sharers = work.own_parameters, work.sharers(zero)
+    share = whole / sharers
+    yield Term("weights", work.width * (share if zero.stage == 3 else whole))
+    if zero.stage == 3 and sharers > 1:
+        yield Term("gathered_weights", work.width * work.kept_gathered, "passes")
+    if zero.stage or work.dtype != "fp32":
+        yield Term("master_weights", FP32_BYTES * share, on_host=zero.offloads)
+    moments = 2 * whole - (work.own_matrices if work.flags.optimizer == "muon" else 0)
+    yield Term("moments", FP32_BYTES * moments / sharers, on_host=zero.offloads)
+    if zero.stage < 2:
+        yield Term("gradients", _gradient_width(work, zero) * whole)
+    elif zero.stage == 3 or not zero.offloads:
+        yield Term("gradients", _gradient_width(work, zero) * share, on_host=zero.offloads)
+
+
+def _gradient_width(work: Workload, zero: Zero) -> int:
+    """Under ZeRO, micro-steps are added up in fp32."""
+    return FP32_BYTES if zero.stage and work.split.accumulation > 1 else work.width
+
+
+def _gradient_copies(work: Workload, zero: Zero) -> Iterator[Term]:
+    """DeepSpeed's buffers, on the gradient's way from the backward pass to the optimizer."""
+    share, largest = work.own_parameters / work.sharers(zero), work.model.largest_tensor
+    if not zero.stage:
+        yield Term("flat_gradient", work.own_parameters * (FP32_BYTES if work.dtype != "fp32" else 0), "update")
+        return
+    yield Term("bucket", work.width * min(largest if work.machines.is_cpu else work.own_parameters, _LARGEST_BUCKET))
+    if zero.offloads:
+        yield Term("offloaded_gradient", FP32_BYTES * share, on_host=True)
+    else:
+        yield Term("flat_gradient", FP32_BYTES * share, "update")
+    yield Term("fp64_copy_for_norm", 8 * min(largest, share), "update")
+
+
+def _activations(work: Workload) -> Iterator[Term]:
+    flags, (tokens, length) = work.flags, work.largest_batch()
+    hidden, inner = _KEPT_VECTORS.get(flags.arch, _BERT_KEPT_VECTORS)
+    # Tensor parallelism splits the query, key, value and their result, and all of the feed-forward part.
+    whole, split = (hidden - 4) * flags.h_dim, 4 * flags.h_dim + inner * flags.ff_dim
+    if work.machines.is_cpu:  # a GPU's kernels keep no attention weights, and their dropout masks are bytes
+        split += flags.num_heads * round(length) * (2 if flags.dropout else 1)
+    masks = 2 * flags.h_dim * (work.width if work.machines.is_cpu else 1) if flags.dropout else 0
+    layer = tokens * (work.width * (whole + split / flags.tensor_parallel) + masks)
+    # The last layer runs on the predicted tokens alone, and the backward pass works on about one more.
+    kept = layer * (flags.num_layers + work.predicted_share - 0.5)
+    if flags.gradient_checkpointing:
+        kept = min(kept, 1.5 * layer + tokens * work.width * flags.h_dim * flags.num_layers)
+    yield Term("activations", kept, "passes")
+    yield Term("allocator_slack", _ALLOCATOR_SLACK * kept)
+    logits = tokens * work.predicted_share * work.model.vocabulary
+    in_fp32 = 0 if work.dtype == "fp32" else FP32_BYTES * min(logits, _LOGITS_CHUNK)
+    yield Term("logits", work.width * logits + in_fp32, "passes")

@@ -1,0 +1,137 @@
+"""A plan: each ZeRO config's estimates for one run, and which to choose."""
+
+import math
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+
+from pretrain.config import checks, deepspeed_file
+from pretrain.config.batch import Split, first_split
+from pretrain.config.levels import read_request
+from pretrain.config.spec import parse_values
+from pretrain.errors import UsageError
+from pretrain.planning import memory, speed
+from pretrain.planning.flags import Machines, PlanFlags, PlanOptions
+from pretrain.planning.sizing import size_model
+from pretrain.planning.text import judge_text
+from pretrain.planning.workload import FP32_BYTES, Workload, Zero
+from pretrain.training import hardware
+
+# Of a GPU's or a machine's memory, since the estimate can be low.
+USABLE_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Estimate:
+    config: str
+    memory_gb: float  # of one GPU, or of one rank on a CPU
+    host_memory_gb: float
+    traffic_gb: float
+    step_seconds: float
+    tokens: float
+    flops: float
+    hours: float
+    fits: bool
+    terms_gb: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Plan:
+    work: Workload
+    estimates: list[Estimate]
+    asked: Estimate  # of the flags' own --ds_config
+    recommended: str | None  # flags; None if nothing fits
+
+
+def make_plan(values: Mapping[str, Any]) -> Plan:
+    values = parse_values(PlanFlags, values)
+    machines, options = (_take(kind, values) for kind in (Machines, PlanOptions))
+    request = read_request(values)
+    if request.typed.get("load_checkpoint_dir"):
+        raise UsageError("A plan is made from flags, not from --load_checkpoint_dir; give --config RUN/hparams.json")
+    checks.check_alternatives(request.typed)
+    template = deepspeed_file.read_ds_config(request.flags().ds_config)
+    request = deepspeed_file.with_file_values(request, template)
+    checks.check_flags(request.flags())
+    model, flags = size_model(request.flags(), request.given)
+    checks.check_combinations(flags, deepspeed_file.zero_stage(template))
+    if machines.num_gpus % flags.tensor_parallel:
+        raise UsageError(
+            f"--num_gpus {machines.num_gpus} must be a multiple of --tensor_parallel {flags.tensor_parallel}"
+        )
+    split = first_split(flags, request.given, machines.num_gpus // flags.tensor_parallel)
+    text = judge_text(flags, options)
+    if flags.epochs and not text.tokens:
+        raise UsageError("--epochs needs the corpus's size; give --corpus_tokens, as `pretrain prepare` prints it")
+    work = Workload(flags, model, text, split, _dtype(flags.dtype, machines), machines)
+
+    templates = {name: deepspeed_file.read_ds_config(name) for name in deepspeed_file.shipped_configs()}
+    asked = next((name for name, shipped in templates.items() if shipped == template), flags.ds_config)
+    configs = dict(_usable(work, templates | {asked: template}))
+    estimates = [_estimate(work, name, zero) for name, zero in configs.items()]
+    return Plan(work, estimates, estimates[list(configs).index(asked)], _recommend(work, configs))
+
+
+def _take(kind: type, values: dict[str, Any]) -> Any:
+    return kind(**{item.name: values.pop(item.name) for item in fields(kind) if item.name in values})
+
+
+def _dtype(asked: str, machines: Machines) -> str:
+    if asked != "auto":
+        return asked
+    return "fp32" if machines.is_cpu and "bf16" not in hardware.native_precisions(torch.device("cpu")) else "bf16"
+
+
+def _usable(work: Workload, templates: dict[str, dict[str, Any]]) -> Iterator[tuple[str, Zero]]:
+    for name, template in templates.items():
+        zero = Zero(deepspeed_file.zero_stage(template), deepspeed_file.offloads(template))
+        try:
+            checks.check_combinations(work.flags, zero.stage)
+        except UsageError:
+            continue
+        yield name, zero
+
+
+def _estimate(work: Workload, name: str, zero: Zero) -> Estimate:
+    machines, terms = work.machines, memory.terms_of(work, zero)
+    on_device = memory.peak([term for term in terms if machines.is_cpu or not term.on_host])
+    on_host = memory.peak([term for term in terms if machines.is_cpu or term.on_host]) * machines.ranks_per_node
+    on_host += FP32_BYTES * work.model.parameters  # rank 0 gathers the model to export it
+    limits = [(on_host, machines.host_memory_gb), (on_device, None if machines.is_cpu else machines.gpu_memory_gb)]
+    seconds = speed.step_seconds(work, zero)
+    steps = min(work.steps or math.inf, 60 * (work.flags.train_minutes or math.inf) / seconds)
+    return Estimate(
+        config=name,
+        memory_gb=on_device / 1e9,
+        host_memory_gb=on_host / 1e9,
+        traffic_gb=speed.traffic(work, zero) / 1e9,
+        step_seconds=seconds,
+        tokens=steps * work.tokens_per_step,
+        flops=steps * work.flops_per_step,
+        hours=steps * seconds / 3600,
+        fits=all(needed / 1e9 <= USABLE_SHARE * limit for needed, limit in limits if limit),
+        terms_gb={term.name: term.size / 1e9 for term in terms},
+    )
+
+
+def _recommend(work: Workload, configs: dict[str, Zero]) -> str | None:
+    """The fastest config that fits; if none does, with the least change that keeps each step's data."""
+    for variant, changes in _lighter(work):
+        estimates = [_estimate(variant, name, zero) for name, zero in configs.items()]
+        if fitting := [estimate for estimate in estimates if estimate.fits]:
+            best = min(fitting, key=lambda estimate: (estimate.step_seconds, estimate.memory_gb))
+            return shlex.join(["--ds_config", best.config, *changes])
+    return None
+
+
+def _lighter(work: Workload) -> Iterator[tuple[Workload, list[str]]]:
+    for recomputes in (False, True) if work.flags.arch and not work.flags.gradient_checkpointing else (False,):
+        flags = replace(work.flags, gradient_checkpointing=True) if recomputes else work.flags
+        split: Split | None = work.split
+        while split:
+            changes = [] if split == work.split else split.as_flags().split()
+            yield replace(work, flags=flags, split=split), changes + ["--gradient_checkpointing"] * recomputes
+            split = split.smaller(flags.max_seq_length)

@@ -1,0 +1,57 @@
+"""How long the sequences and the corpus are, judged without tokenising or downloading anything."""
+
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from pretrain.config.flags import Flags
+from pretrain.config.paths import split_sources
+from pretrain.data.sources import open_corpora
+from pretrain.errors import UsageError
+from pretrain.planning.flags import PlanOptions
+
+BYTES_PER_TOKEN = 4.0
+_SPECIAL_TOKENS = 2
+_MOST_DOCUMENTS = 2000
+
+
+@dataclass(frozen=True)
+class Text:
+    lengths: np.ndarray  # of typical sequences
+    tokens: float | None  # of the whole corpus
+    basis: str
+
+    @property
+    def mean_length(self) -> float:
+        return float(self.lengths.mean())
+
+    @property
+    def attended_length(self) -> float:
+        """Of the sequence that a typical token is in."""
+        return float(np.square(self.lengths).sum() / self.lengths.sum())
+
+
+def judge_text(flags: Flags, options: PlanOptions) -> Text:
+    longest = flags.max_seq_length
+    if (options.mean_length or 0) > longest:
+        raise UsageError(f"--mean_length {options.mean_length:g} is above --max_seq_length {longest}; lower it")
+    lengths, tokens, basis = np.array([float(longest)]), None, "taken to be full; --mean_length says otherwise"
+    if all(name == "sample" or Path(name).is_absolute() for name in split_sources(flags.dataset)):
+        sources = [corpus.train for corpus in open_corpora(flags)]
+        heads = [[len(x.encode("utf-8", "replace")) for x in islice(s.documents(), _MOST_DOCUMENTS)] for s in sources]
+        sizes = [
+            sum(head) if len(head) < _MOST_DOCUMENTS else source.size or 0
+            for source, head in zip(sources, heads, strict=True)
+        ]
+        tokens = sum(sizes) / BYTES_PER_TOKEN if all(sizes) else None
+        if any(heads):
+            full, rest = np.divmod(np.concatenate(heads) / BYTES_PER_TOKEN, longest - _SPECIAL_TOKENS)
+            lengths = np.concatenate([np.full(int(full.sum()), longest), rest + _SPECIAL_TOKENS])
+            basis = f"judged from the corpus's start, at {BYTES_PER_TOKEN:g} bytes a token"
+    if flags.concatenate:
+        lengths, basis = np.array([float(longest)]), "full, by --concatenate"
+    if options.mean_length:
+        lengths, basis = np.array([options.mean_length]), "by --mean_length"
+    return Text(lengths, options.corpus_tokens or tokens, basis)

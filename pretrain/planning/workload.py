@@ -1,0 +1,94 @@
+"""What one step of a run asks of the machines, whichever ZeRO config it uses."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pretrain.config.batch import Split
+from pretrain.config.flags import Flags
+from pretrain.planning.flags import Machines
+from pretrain.planning.sizing import ModelSize
+from pretrain.planning.text import Text
+
+FP32_BYTES = 4
+# ZeRO 3 keeps a gathered weight that is due again within `stage3_max_reuse_distance`, 1e9 weights there and back.
+_MOST_KEPT_GATHERED = 500_000_000
+_MOST_DRAWN_SEQUENCES = 100_000
+
+
+@dataclass(frozen=True)
+class Zero:
+    stage: int
+    offloads: bool
+
+
+@dataclass(frozen=True)
+class Workload:
+    flags: Flags
+    model: ModelSize
+    text: Text
+    split: Split
+    dtype: str
+    machines: Machines
+
+    @property
+    def width(self) -> int:
+        """Bytes of a weight, gradient or activation."""
+        return FP32_BYTES if self.dtype == "fp32" else 2
+
+    @property
+    def own_matrices(self) -> float:
+        return self.model.in_matrices / self.flags.tensor_parallel
+
+    @property
+    def own_parameters(self) -> float:
+        """What tensor parallelism leaves to one rank, before ZeRO shares it out."""
+        return self.model.parameters - self.model.in_matrices + self.own_matrices
+
+    @property
+    def kept_gathered(self) -> float:
+        return min(self.own_parameters, _MOST_KEPT_GATHERED)
+
+    def sharers(self, zero: Zero) -> int:
+        """Ranks among which the optimizer's state is divided."""
+        return self.split.ranks if zero.stage else 1
+
+    @property
+    def predicted_share(self) -> float:
+        return 1.0 if self.model.is_causal else self.flags.mask_prob
+
+    @property
+    def tokens_per_step(self) -> float:
+        return self.split.per_step * (1 if self.split.by_tokens else self.text.mean_length)
+
+    @property
+    def steps(self) -> int | None:
+        """None if the clock alone ends the run."""
+        if self.flags.epochs and self.text.tokens:
+            return math.ceil(self.flags.epochs * self.text.tokens / self.tokens_per_step)
+        return self.flags.num_iterations
+
+    @property
+    def layer_flops_per_step(self) -> float:
+        """Forward and backward, counted as the metric `tflops` counts them."""
+        attention = 2 * self.flags.num_layers * self.flags.h_dim * self.text.attended_length
+        return 6 * self.tokens_per_step * (self.model.in_matrices + attention)
+
+    @property
+    def flops_per_step(self) -> float:
+        head = self.model.vocabulary * self.flags.h_dim * self.predicted_share
+        return self.layer_flops_per_step + 6 * self.tokens_per_step * head
+
+    def largest_batch(self) -> tuple[float, float]:
+        """The tokens of the micro-batch that sets the peak, and the length that they attend to."""
+        split, longest = self.split, self.flags.max_seq_length
+        if not self.machines.is_cpu:  # a GPU tries the worst case before its first step
+            sequences = -(-split.per_slot // longest) + (split.slots > 1) if split.by_tokens else split.per_slot
+            return sequences * longest, longest
+        if split.by_tokens or split.per_slot > _MOST_DRAWN_SEQUENCES:
+            return self.tokens_per_step / split.slots, self.text.attended_length
+        draws = min((self.steps or _MOST_DRAWN_SEQUENCES) * split.slots, _MOST_DRAWN_SEQUENCES // split.per_slot)
+        batches = np.random.default_rng(0).choice(self.text.lengths, (draws, split.per_slot))
+        largest = batches[batches.sum(1).argmax()]
+        return float(largest.sum()), float(np.square(largest).sum() / largest.sum())
