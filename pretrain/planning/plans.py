@@ -122,7 +122,8 @@ def _recommend(work: Workload, configs: dict[str, Zero]) -> str | None:
     for variant, changes in _lighter(work):
         estimates = [_estimate(variant, name, zero) for name, zero in configs.items()]
         if fitting := [estimate for estimate in estimates if estimate.fits]:
-            best = min(fitting, key=lambda estimate: (estimate.step_seconds, estimate.memory_gb))
+            # Of equals the lowest stage, except stage 0, which adds micro-steps up in 16 bits.
+            best = min(fitting, key=lambda estimate: (estimate.step_seconds, configs[estimate.config].stage == 0))
             return shlex.join(["--ds_config", best.config, *changes])
     return None
 

@@ -4,12 +4,15 @@ import ipaddress
 import os
 import re
 import socket
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import psutil
 
 from pretrain.errors import UsageError
+
+_SECONDS_TO_CONNECT = 10
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Placement:
 def placement() -> Placement:
     variables = os.environ
     address, port = variables.get("MASTER_ADDR"), variables.get("MASTER_PORT")
+    port = port and str(_number("MASTER_PORT"))
     if "RANK" in variables and "WORLD_SIZE" in variables:
         rank = _number("RANK")
         local_rank = _number("LOCAL_RANK") if "LOCAL_RANK" in variables else 0
@@ -44,6 +48,19 @@ def placement() -> Placement:
 def first_host(node_list: str) -> str:
     """The first name of a SLURM list such as gpu[03-06,09],cpu1."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def wait_for_first(place: Placement, seconds: float) -> None:
+    """Until rank 0 listens. torch would wait twice as long as it is told, and print its C++ stack each time."""
+    deadline = time.monotonic() + seconds
+    while place.rank:
+        try:
+            socket.create_connection((place.address, int(str(place.port))), _SECONDS_TO_CONNECT).close()
+            return
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"rank 0 doesn't answer: {error.strerror or error}") from None
+            time.sleep(0.2)
 
 
 def outside_address(host: str) -> str:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from pretrain.errors import PretrainError, RunFailed, UsageError
-from pretrain.training.placement import Placement, interface_towards, outside_address
+from pretrain.training.placement import Placement, interface_towards, outside_address, wait_for_first
 
 T = TypeVar("T")
 
@@ -143,10 +143,11 @@ def _start_group(place: Placement, backend: str, timeout: timedelta) -> None:
     if not (place.address and place.port):
         raise UsageError(f"A job of {place.size} ranks needs MASTER_ADDR and MASTER_PORT, rank 0's address; set them")
     try:
+        wait_for_first(place, timeout.total_seconds())
         store = _store(place, timeout)
         _choose_interface(place, store)
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
-    except RuntimeError as error:
+    except (RuntimeError, TimeoutError) as error:
         cause = str(error).splitlines()[0]
         if "EADDRINUSE" in cause:
             raise UsageError(

@@ -1,5 +1,6 @@
 """Jobs that run while a test watches them."""
 
+import signal
 import subprocess
 import sys
 import tempfile
@@ -55,6 +56,8 @@ class Job:
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
+            # Tests that were put in the background ignore it, and a shell can't undo that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     @property
@@ -67,13 +70,13 @@ class Job:
 
     def wait_for(self, condition):
         wait_until(lambda: self.process.poll() is not None or condition())
-        assert self.process.poll() is None, self.output
+        assert self.process.poll() is None, self.output[-6000:]
 
     def reach(self, run, step):
         self.wait_for(lambda: last_step(run) >= step)
 
     def ends_with(self, code):
-        assert self.process.wait(300) == code, self.output
+        assert self.process.wait(300) == code, self.output[-6000:]
         return self.output
 
     def __enter__(self):
