@@ -12,9 +12,13 @@ _HOMES = {
     "InfiniteIterator": "pretrain.data.infinite",
     "RobertaMLMModel": "pretrain.library.model",
     "collate_function": "pretrain.library.batches",
+    "compare": "pretrain.downstream.comparing",
     "create_data_iterator": "pretrain.library.batches",
     "create_model": "pretrain.library.model",
+    "embed": "pretrain.commands.embed",
+    "finetune": "pretrain.downstream.finetuning",
     "masking_function": "pretrain.library.batches",
+    "predict": "pretrain.commands.predict",
 }
 
 __all__ = ["PretrainError", "RunFailed", "RunStopped", "UsageError"]

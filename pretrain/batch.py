@@ -13,6 +13,7 @@ class Batch:
     lengths: np.ndarray
     predicted: np.ndarray  # ascending places in `ids` whose output is scored
     targets: np.ndarray  # the right answer at each of them
+    types: np.ndarray | None = None  # 1 at the tokens of a pair's second text
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:

@@ -21,7 +21,22 @@ from pretrain.training.placement import Placement, placement
 from pretrain.training.stopping import follow_launcher
 
 # Each is a module of pretrain.commands that has a COMMAND.
-COMMANDS = ("train", "doctor", "preview", "prepare", "tokenizer", "evaluate", "export", "fill", "runs", "plan")
+COMMANDS = (
+    "train",
+    "doctor",
+    "preview",
+    "prepare",
+    "tokenizer",
+    "evaluate",
+    "export",
+    "fill",
+    "runs",
+    "plan",
+    "finetune",
+    "compare",
+    "predict",
+    "embed",
+)
 # The launcher ends all ranks when one exits, so the silent ones wait for the one that speaks.
 _SILENT_WAIT_SECONDS = 3
 

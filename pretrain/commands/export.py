@@ -31,9 +31,10 @@ def export(run_path: str, **values: Any) -> None:
         if flags.step == "best":
             shutil.copytree(source, folder, dirs_exist_ok=True)
         else:
+            from pretrain.downstream.exporting import export_checkpoint as export_classifier
             from pretrain.training.exporting import export_checkpoint
 
-            export_checkpoint(run, source, folder)
+            (export_classifier if run.task() else export_checkpoint)(run, source, folder)
     logger.info(f"Wrote {source.name} as a Hugging Face model to {flags.output}")
 
 

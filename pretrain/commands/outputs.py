@@ -16,6 +16,7 @@ _OUR_FILES = {
     "generation_config.json",
     "merges.txt",
     "model.safetensors",
+    "scores.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",

@@ -46,6 +46,7 @@ class Request:
 
     typed: dict[str, Any]
     given: dict[str, Any]  # the same, with --recipe and --model_size expanded
+    flags_class: type[Flags] = Flags
 
     def flags(self) -> Flags:
         """The flags of a new run."""
@@ -59,15 +60,16 @@ class Request:
         if values.get("train_minutes"):
             values.setdefault("num_iterations", None)
             values.setdefault("lr_schedule", "wsd")
-        return Flags(**values)
+        return self.flags_class(**values)
 
     def with_values(self, values: dict[str, Any]) -> "Request":
-        return Request(self.typed | values, _over(self.given, values) | self.typed | values)
+        return Request(self.typed | values, _over(self.given, values) | self.typed | values, self.flags_class)
 
 
-def read_request(values: Mapping[str, Any]) -> Request:
-    command_line = with_absolute_paths(parse_values(Flags, values))
-    in_file, is_expanded = _read_config(Path(command_line["config"])) if command_line.get("config") else ({}, False)
+def read_request(values: Mapping[str, Any], flags_class: type[Flags] = Flags) -> Request:
+    command_line = with_absolute_paths(parse_values(flags_class, values))
+    config = command_line.get("config")
+    in_file, is_expanded = _read_config(Path(config), flags_class) if config else ({}, False)
     typed = _over(in_file, command_line)
     arch, size = typed.get("arch"), typed.get("model_size")
     arch = arch or _recipe(typed.get("recipe"), None, size).get("arch")
@@ -77,7 +79,7 @@ def read_request(values: Mapping[str, Any]) -> Request:
             recipe = typed.get("recipe") if "recipe" in level else None
             given = _over(given, _recipe(recipe, arch, size) | sizes(level.get("model_size"), arch))
         given = _over(given, level)
-    return Request(typed, given)
+    return Request(typed, given, flags_class)
 
 
 def _over(lower: dict[str, Any], level: dict[str, Any]) -> dict[str, Any]:
@@ -127,7 +129,7 @@ def read_mapping(path: Path, flag: str) -> dict[str, Any]:
     return values
 
 
-def _read_config(path: Path) -> tuple[dict[str, Any], bool]:
+def _read_config(path: Path, flags_class: type[Flags]) -> tuple[dict[str, Any], bool]:
     """The file's flags, and whether it is a run's hparams.json, in which recipe and size are expanded already."""
     values = {name: None if value in ("", "~") else value for name, value in read_mapping(path, "--config").items()}
     is_of_a_run = values.pop("format_version", None) is not None
@@ -136,7 +138,7 @@ def _read_config(path: Path) -> tuple[dict[str, Any], bool]:
         ignored |= {name for cause, names in _DERIVED.items() if values.get(cause) for name in names}
         values = {name: value for name, value in values.items() if name not in ignored and value is not None}
     try:
-        parsed = with_absolute_paths(parse_values(Flags, values))
+        parsed = with_absolute_paths(parse_values(flags_class, values))
     except UsageError as error:
         raise UsageError(f"In --config {path}: {error}") from None
     if parsed.pop("config", None):

@@ -127,12 +127,21 @@ class RunDirectory:
     def write_state(self, state: str, step: int) -> None:
         files.write_json(self.path / "status.json", {"state": state, "step": step})
 
-    def read_flags(self) -> Flags:
+    def task(self) -> str | None:
+        """What the run fine-tunes for; None if it pretrains."""
+        with self.reading("hparams.json") as values:
+            return values.get("task")
+
+    def command(self) -> str:
+        """The one that resumes it."""
+        return "finetune" if self.task() else "train"
+
+    def read_flags(self, flags_class: type[Flags] = Flags) -> Flags:
         with self.reading("hparams.json") as values:
             if values.pop("format_version") > FORMAT_VERSION:
                 raise UsageError(f"The run {self.path} was written by a newer release of pretrain; upgrade to open it")
-            names = {item.name for item in fields(Flags)}
-            return Flags(**parse_values(Flags, {name: values[name] for name in values.keys() & names}))
+            names = {item.name for item in fields(flags_class)}
+            return flags_class(**parse_values(flags_class, {name: values[name] for name in values.keys() & names}))
 
     def write_flags(self, flags: Flags) -> None:
         files.write_json(self.path / "hparams.json", {**asdict(flags), "format_version": FORMAT_VERSION})

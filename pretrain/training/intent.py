@@ -1,5 +1,6 @@
 """What a command line asks for, settled and checked before anything slow is imported."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from pretrain.config.flags import Flags
 from pretrain.config.levels import read_request
 from pretrain.config.paths import cache_folder, require_writable
 from pretrain.config.resume import resumed_flags
+from pretrain.errors import UsageError
 from pretrain.experiment.directory import RunDirectory, new_run_name
 from pretrain.experiment.trackers import check_trackers
 
@@ -24,8 +26,8 @@ class Intent:
     is_resume: bool
 
 
-def read_intent(values: Mapping[str, Any]) -> Intent:
-    request = read_request(values)
+def read_intent(values: Mapping[str, Any], flags_class: type[Flags] = Flags) -> Intent:
+    request = read_request(values, flags_class)
     asked = request.flags()
     checks.check_directories(asked)
     checks.check_alternatives(request.typed)
@@ -35,6 +37,11 @@ def read_intent(values: Mapping[str, Any]) -> Intent:
     is_resume = bool(asked.load_checkpoint_dir or (asked.auto_resume and run.exists))
     if is_resume:
         run.require("--load_checkpoint_dir")
+        if bool(run.task()) != hasattr(flags_class, "task"):
+            raise UsageError(
+                f"{run.path} is a {'fine-tuning' if run.task() else 'pretraining'} run; resume it with "
+                f"`pretrain {run.command()} --load_checkpoint_dir {shlex.quote(str(run.path))}`"
+            )
     if is_resume and "ds_config" not in request.typed:
         with run.reading("ds_config.json") as stored:
             template = stored
@@ -42,7 +49,7 @@ def read_intent(values: Mapping[str, Any]) -> Intent:
         template = read_ds_config(asked.ds_config)
         request = with_file_values(request, template)
     if is_resume:
-        flags, given = resumed_flags(run.read_flags(), request.typed), request.typed
+        flags, given = resumed_flags(run.read_flags(flags_class), request.typed), request.typed
     else:
         require_writable(run.path.parent, "--checkpoint_dir")
         run.refuse_if_taken()

@@ -136,7 +136,7 @@ class _Job:
             return False
         if not is_finished(progress, Schedule(flags, resumed.facts.warmup_steps)):
             return False
-        limit = "--train_minutes" if flags.train_minutes else "--num_iterations"
+        limit = "--train_minutes" if flags.train_minutes else "--epochs" if flags.epochs else "--num_iterations"
         if progress.validations_without_gain >= (flags.patience or math.inf):
             limit = "--patience"
         logger.info(f"The run {path} is already finished, at step {progress.step}; a higher {limit} takes it further")

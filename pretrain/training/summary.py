@@ -8,6 +8,7 @@ from loguru import logger
 
 from pretrain.config.batch import Split
 from pretrain.config.deepspeed_file import offloads, zero_stage
+from pretrain.experiment.directory import RunDirectory
 from pretrain.training import hardware
 from pretrain.training.engine import Engine
 from pretrain.training.progress import Progress
@@ -49,11 +50,13 @@ def describe_resume(progress: Progress, before: Schedule, now: Schedule) -> None
 
 
 def ways_on(run: Path, ranks: Ranks, is_finished: bool) -> str:
-    launcher = "pretrain train" if ranks.size == 1 else "deepspeed --module pretrain.train"
+    command = RunDirectory(run).command()
+    module, more = ("pretrain.train", "num_iterations") if command == "train" else (f"pretrain {command}", "epochs")
+    launcher = f"pretrain {command}" if ranks.size == 1 else f"deepspeed --module {module}"
     if 1 < ranks.size == ranks.local_size:
-        launcher = f"deepspeed --num_gpus {ranks.size} --module pretrain.train"
+        launcher = f"deepspeed --num_gpus {ranks.size} --module {module}"
     resume = f"{launcher} --load_checkpoint_dir {shlex.quote(str(run))}"
     lines = {"run": run, "model": run / "model"} if is_finished else {"run": run}
-    ways = {"resume": resume + " --num_iterations N" * is_finished}
+    ways = {"resume": resume + f" --{more} N" * is_finished}
     ways["watch"] = f"tensorboard --logdir {shlex.quote(str(run / 'tb_dir'))}"
     return "".join(f"\n  {name:<13}{text}" for name, text in (lines | ways).items())

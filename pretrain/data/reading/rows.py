@@ -21,13 +21,16 @@ class Row:
     """For messages, as in `train.csv, line 7`."""
     cells: tuple[Cell, ...]
     """Cleaned like documents. Numbers and booleans are text too, and a missing value is the empty string."""
+    originals: tuple[Any, ...]
+    """The same cells as the file has them."""
 
 
 class Columns:
     """One file's columns, to choose from. Names match in any case and spacing."""
 
-    def __init__(self, table: Table, reading: Reading) -> None:
-        self.file, self.names = reading.name, table.columns
+    def __init__(self, table: Table, reading: Reading, is_plain_text: bool) -> None:
+        self.file, self.names, self.is_plain_text = reading.name, table.columns, is_plain_text
+        self.sample, self.class_names = table.sample, table.class_names
         self._table, self._reading = table, reading
 
     def find(self, name: str) -> str | None:

@@ -16,7 +16,7 @@ from pretrain.data.reading.formats.lines import MAX_RECORD_BYTES, plain_document
 from pretrain.data.reading.formats.table import Broken, Table
 from pretrain.data.reading.options import Notices, Reading, ReadOptions, ReadReport
 from pretrain.data.reading.rows import Columns, Row, as_table, cells_of
-from pretrain.data.reading.text_column import column_texts
+from pretrain.data.reading.text_column import cell_of, column_texts
 from pretrain.errors import UsageError
 
 # Raise it when the same bytes and options come to give other documents, so that token caches are rebuilt.
@@ -67,16 +67,17 @@ class Source(ABC):
             with self._open(index, reading) as content:
                 table = as_table(content, reading)
                 # A file with no columns is empty or wholly broken, and offers no choice.
-                columns = choose(Columns(table, reading)) if table.columns else []
+                columns = choose(Columns(table, reading, table is not content)) if table.columns else []
                 for number, record in table.records(list(dict.fromkeys(columns))):
                     place = f"{reading.name}, {table.unit} {number}"
                     cells = cells_of(record, columns, self._options.encoding)
                     if isinstance(cells, Broken):
                         self._skip(f"{place}: {cells.why}", report, skipped)
-                        cells = ("",) * len(columns)
+                        cells, record = ("",) * len(columns), {}
                     if not columns:
                         raise UsageError(f"{place}: the file has no record with a column; mend it or leave it out")
-                    yield Row(place, cells)
+                    assert not isinstance(record, Broken)
+                    yield Row(place, cells, tuple(cell_of(record, column) for column in columns))
         _log_skipped(self.name, report.bad_records[bad_before:])
 
     def fingerprint(self, cache_dir: Path) -> str:

@@ -28,7 +28,8 @@ class Bert(Architecture):
 
     def encode(self, model: Any, packed: Packed) -> Tensor:
         embeddings, layers = model.base_model.embeddings, model.base_model.encoder.layer
-        hidden = embeddings.word_embeddings(packed.ids) + embeddings.token_type_embeddings(packed.ids.new_zeros(1))
+        types = packed.ids.new_zeros(1) if packed.batch.types is None else packed.send(packed.batch.types)
+        hidden = embeddings.word_embeddings(packed.ids) + embeddings.token_type_embeddings(types)
         hidden = hidden + embeddings.position_embeddings(packed.positions + self.first_position(model.config))
         hidden = dropout(embeddings.LayerNorm(hidden), embeddings.dropout)
         for number, layer in enumerate(layers):

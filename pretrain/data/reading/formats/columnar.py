@@ -1,5 +1,6 @@
 """Parquet and Arrow, a batch at a time and only the columns asked for."""
 
+import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -41,11 +42,22 @@ def columnar_table(path: Path, reading: Reading) -> Iterator[Table]:
             textual = [field.name for field in reader.schema if _holds_text(field.type)]
             first_rows = (row for batch, _ in reader.batches(textual) for row in batch.to_pylist())
             sample = table_of(enumerate(islice(first_rows, _BATCH_ROWS) if textual else [])).sample
-            yield Table(reader.schema.names, sample, records, "row", is_empty=bool(textual) and not sample)
+            is_empty = bool(textual) and not sample
+            yield Table(reader.schema.names, sample, records, "row", is_empty, _class_names(reader.schema))
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UsageError(
             f"{reading.name} can't be read as Parquet or Arrow ({error}); if it is cut off, copy or download it again"
         ) from None
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """`datasets` stores a ClassLabel as a number, and notes the names in the schema."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        items = {name: x[0] if isinstance(x, list) else x.get("feature", x) for name, x in features.items()}
+        return {name: list(map(str, x["names"])) for name, x in items.items() if x.get("_type") == "ClassLabel"}
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return {}
 
 
 def _holds_text(kind: Any) -> bool:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -32,6 +32,8 @@ class Table:
     unit: str = "line"
     """What a record's number counts."""
     is_empty: bool = False
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By column, what its numbers stand for."""
 
 
 def table_of(records: Iterator[Record], columns: Sequence[str] | None = None, unit: str = "line") -> Table:

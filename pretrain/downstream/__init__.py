@@ -1,0 +1,1 @@
+"""Putting an encoder to work: fine-tuning, comparing, predicting and embedding."""

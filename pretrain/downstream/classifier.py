@@ -1,0 +1,80 @@
+"""A stock model for sequence or token classification, run on packed batches."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pretrain.batch import Batch
+from pretrain.model.packed_model import PackedModel
+from pretrain.model.packing import Packed
+
+
+class Classifier(PackedModel):
+    def __init__(self, stock: Any, is_tagging: bool) -> None:
+        super().__init__(stock)
+        self._is_tagging = is_tagging
+
+    def forward(self, batch: Batch, guess: bool = False) -> Tensor:
+        """The loss summed over the predicted rows or words; with `guess`, their logits instead."""
+        packed = self.pack(batch)
+        logits = (self._of_words(packed) if self._is_tagging else self._of_texts(packed)).float()
+        if guess:
+            return logits[: len(batch.predicted)]
+        return F.cross_entropy(logits, packed.targets, reduction="sum") * bool(len(batch.predicted))
+
+    def _of_words(self, packed: Packed) -> Tensor:
+        stock = self.stock
+        if self.architecture is None:
+            inputs, places = padded(packed, stock.config)
+            return stock(**inputs).logits.flatten(0, 1).index_select(0, packed.send(places[packed.batch.predicted]))
+        hidden = self.architecture.encode(stock, packed)
+        is_modern = self.architecture.name == "modernbert"
+        return stock.classifier(stock.drop(stock.head(hidden)) if is_modern else stock.dropout(hidden))
+
+    def _of_texts(self, packed: Packed) -> Tensor:
+        stock = self.stock
+        match self.architecture and self.architecture.name:
+            case "bert":
+                return stock.classifier(stock.dropout(stock.bert.pooler(self._states(packed)[:, None])))
+            case "roberta":
+                return stock.classifier(self._states(packed)[:, None])
+            case "modernbert" if stock.config.classifier_pooling == "mean":
+                states = self._states(packed, np.arange(len(packed.ids)))
+                return stock.classifier(stock.drop(stock.head(means(states, packed).to(states.dtype))))
+            case "modernbert":
+                return stock.classifier(stock.drop(stock.head(self._states(packed))))
+            case "gpt2":
+                # The stock class reads the last token that it doesn't take for padding.
+                last = packed.starts + packed.lengths - 1
+                is_pad = (packed.batch.ids[last] == stock.config.pad_token_id) & (packed.lengths > 1)
+                return stock.score(self._states(packed, last - is_pad))
+        return stock(**padded(packed, stock.config)[0]).logits
+
+    def _states(self, packed: Packed, places: np.ndarray | None = None) -> Tensor:
+        assert self.architecture
+        if places is not None:
+            packed = self.pack(replace(packed.batch, predicted=places))
+        return self.architecture.encode(self.stock, packed)
+
+
+def means(states: Tensor, packed: Packed) -> Tensor:
+    """Of each sequence's tokens, in fp32."""
+    return torch.segment_reduce(states.float(), "mean", lengths=packed.send(packed.lengths), unsafe=True)
+
+
+def padded(packed: Packed, config: Any) -> tuple[dict[str, Tensor], np.ndarray]:
+    """A stock model's inputs, and where each real token stands in its flattened output."""
+    is_real = np.arange(packed.lengths.max()) < packed.lengths[:, None]
+
+    def spread(values: np.ndarray | int, filler: int) -> Tensor:
+        rows = np.full(is_real.shape, filler, np.int64)
+        rows[is_real] = values
+        return packed.send(rows)
+
+    batch, pad_id = packed.batch, getattr(config, "pad_token_id", None) or 0
+    inputs = {"input_ids": spread(batch.ids, pad_id), "attention_mask": spread(1, 0)}
+    return inputs | ({} if batch.types is None else {"token_type_ids": spread(batch.types, 0)}), np.flatnonzero(is_real)

@@ -1,0 +1,62 @@
+"""One fine-tuning job: flags in, the best epoch's scores out."""
+
+import os
+from typing import Any
+
+from loguru import logger
+
+from pretrain.config.spec import parse_values, specs_of
+from pretrain.downstream.flags import FINETUNE_FLAGS, FinetuneFlags
+from pretrain.downstream.labelled import read_labelled
+from pretrain.downstream.tables import label_table
+from pretrain.errors import UsageError
+from pretrain.experiment.directory import RunDirectory
+from pretrain.training.intent import Intent, read_intent
+from pretrain.training.logs import RunLog
+from pretrain.training.placement import placement
+
+
+def finetune(model: str | os.PathLike[str] | None = None, **flags: Any) -> dict[str, Any]:
+    """Fine-tune `model` in a new run under `checkpoint_dir`, or resume `load_checkpoint_dir`.
+
+    Takes the flags of `pretrain finetune --help`. Returns the best epoch's scores, with the paths of its `model`
+    and of the `run`. Raises as `train` does.
+    """
+    place = placement()
+    with RunLog(place.rank).collecting() as log:
+        values = parse_values(FINETUNE_FLAGS, flags) | ({} if model is None else {"init_from": model})
+        intent = read_intent(values, FinetuneFlags)
+        settings = _checked(intent)
+        # Bad rows are refused before torch is imported. A finished run needs none.
+        data = None if intent.is_resume else read_labelled(settings)
+
+        from pretrain.downstream.task import SCORES_FILE, Finetuning
+        from pretrain.training.job import run_job
+
+        def make_task(resumed: RunDirectory | None) -> Finetuning:
+            return Finetuning(settings, intent.given, data or read_labelled(settings), resumed)
+
+        run = run_job(intent, make_task, place, log)
+        with RunDirectory(run).reading(f"model/{SCORES_FILE}") as scores:
+            logger.info(f"The best model is of step {scores['step']}:\n{label_table(scores['labels'])}")
+        return scores | {"model": str(run / "model"), "run": str(run)}
+
+
+def _checked(intent: Intent) -> FinetuneFlags:
+    flags = intent.flags
+    assert isinstance(flags, FinetuneFlags)
+    for name in intent.given.keys() - specs_of(FINETUNE_FLAGS).keys() - {"init_from"}:
+        if intent.given[name] not in (getattr(FinetuneFlags, name), flags.init_from):
+            raise UsageError(f"Fine-tuning takes no --{name}; remove it from the file of --config or --ds_config")
+    if not flags.init_from:
+        raise UsageError("MODEL is missing; give a run, a model folder or a hub name to fine-tune")
+    if not intent.is_resume:
+        require_task_and_data(intent.given)
+    return flags
+
+
+def require_task_and_data(given: dict[str, Any]) -> None:
+    if not given.get("task"):
+        raise UsageError("--task is missing; give classification for a label a row, or tagging for a label a word")
+    if not given.get("dataset"):
+        raise UsageError("--dataset is missing; name the labelled data")

@@ -1,0 +1,63 @@
+"""Accuracy, precision, recall and F1, of rows or of entities."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+_MARKED = re.compile(r"([BIESLU])(?:-(.*))?", re.DOTALL)
+MEASURES = ("precision", "recall", "f1")
+
+Found = set[tuple[Any, ...]]  # each a label, then where it is
+
+
+def classification_scores(truth: Sequence[str], guesses: Sequence[str]) -> dict[str, Any]:
+    """The overall figures are macro averages, over the labels that either side has."""
+    by_label = _by_label(*({(label, row) for row, label in enumerate(labels)} for labels in (truth, guesses)))
+    means = {name: fmean(scores[name] for scores in by_label.values()) for name in MEASURES}
+    return {"accuracy": _accuracy(truth, guesses), **means, "labels": by_label}
+
+
+def tagging_scores(truth: Sequence[Sequence[str]], guesses: Sequence[Sequence[str]]) -> dict[str, Any]:
+    """Accuracy counts words. The rest counts entities, each right only if its type and both its ends are."""
+    true_tags, guessed_tags = ([tag for tags in side for tag in tags] for side in (truth, guesses))
+    true, guessed = _entities(truth), _entities(guesses)
+    overall = _measures(len(true & guessed), len(true), len(guessed))
+    return {"accuracy": _accuracy(true_tags, guessed_tags), **overall, "labels": _by_label(true, guessed)}
+
+
+def _entities(sentences: Sequence[Sequence[str]]) -> Found:
+    """As the CoNLL scorer reads IOB1, IOB2 and BIOES. A tag without such a mark is an entity of one word."""
+    entities: list[tuple[str, int, int, int]] = []
+    for sentence, tags in enumerate(sentences):
+        open_kind = None
+        for place, tag in enumerate(tags):
+            marked = _MARKED.fullmatch(tag)
+            mark, kind = (marked[1], marked[2] or "_") if marked else ("S", tag)
+            if mark in "IEL" and kind == open_kind:
+                entities[-1] = (*entities[-1][:3], place)
+            elif tag != "O":
+                entities.append((kind, sentence, place, place))
+            open_kind = kind if mark in "BI" else None
+    return set(entities)
+
+
+def _by_label(true: Found, guessed: Found) -> dict[str, dict[str, float]]:
+    right, support, tries = (Counter(found[0] for found in side) for side in (true & guessed, true, guessed))
+    return {
+        label: _measures(right[label], support[label], tries[label]) | {"support": support[label]}
+        for label in sorted(support | tries)
+    }
+
+
+def _measures(right: int, support: int, tries: int) -> dict[str, float]:
+    return {
+        "precision": right / (tries or 1),
+        "recall": right / (support or 1),
+        "f1": 2 * right / (support + tries or 1),
+    }
+
+
+def _accuracy(truth: Sequence[str], guesses: Sequence[str]) -> float:
+    return fmean(true == guess for true, guess in zip(truth, guesses, strict=True))
