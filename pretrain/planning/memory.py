@@ -10,7 +10,7 @@ from typing import Literal
 from pretrain.planning.workload import FP32_BYTES, Workload, Zero
 
 # Python with torch, transformers and DeepSpeed loaded, and a tokenizer. Measured with a model of no size.
-_PROCESS_BYTES = 0.65e9
+_PROCESS_BYTES = 0.72e9
 # Not measured: CUDA's libraries on the host, and its context and NCCL's buffers on the GPU.
 _CUDA_PROCESS_BYTES, _CUDA_CONTEXT_BYTES = 3e9, 1.5e9
 # What an allocator holds beyond the activations in use.
@@ -31,7 +31,7 @@ class Term:
 
 
 def terms_of(work: Workload, zero: Zero) -> list[Term]:
-    terms = [*_process(work), *_states(work, zero), *_gradient_copies(work, zero), *_activations(work)]
+    terms = [*_process(work), *_states(work, zero), *_gradients(work, zero), *_activations(work)]
     return [term for term in terms if term.size]
 
 
@@ -57,29 +57,40 @@ def _states(work: Workload, zero: Zero) -> Iterator[Term]:
         yield Term("master_weights", FP32_BYTES * share, on_host=zero.offloads)
     moments = 2 * whole - (work.own_matrices if work.flags.optimizer == "muon" else 0)
     yield Term("moments", FP32_BYTES * moments / sharers, on_host=zero.offloads)
-    if zero.stage < 2:
-        yield Term("gradients", _gradient_width(work, zero) * whole)
-    elif zero.stage == 3 or not zero.offloads:
-        yield Term("gradients", _gradient_width(work, zero) * share, on_host=zero.offloads)
+    if work.machines.is_cpu and work.machines.num_gpus > 1:
+        yield Term("gathered_for_export", FP32_BYTES * work.model.parameters, "update")
 
 
-def _gradient_width(work: Workload, zero: Zero) -> int:
-    """Under ZeRO, micro-steps are added up in fp32."""
-    return FP32_BYTES if zero.stage and work.split.accumulation > 1 else work.width
-
-
-def _gradient_copies(work: Workload, zero: Zero) -> Iterator[Term]:
-    """DeepSpeed's buffers, on the gradient's way from the backward pass to the optimizer."""
-    share, largest = work.own_parameters / work.sharers(zero), work.model.largest_tensor
-    if not zero.stage:
-        yield Term("flat_gradient", work.own_parameters * (FP32_BYTES if work.dtype != "fp32" else 0), "update")
+def _gradients(work: Workload, zero: Zero) -> Iterator[Term]:
+    """The gradient, and its copies on the way from the backward pass to the optimizer."""
+    whole, largest, width = work.own_parameters, work.model.largest_tensor, work.width
+    share = whole / work.sharers(zero)
+    yield Term("newest_gradient", width * largest, "passes")
+    if work.machines.is_cpu and zero == Zero(1, True) and work.flags.tensor_parallel == 1:
+        # training/flat_gradients.py does without DeepSpeed's copies.
+        yield Term("gradients", FP32_BYTES * whole)
+        yield Term("arriving_gradients", FP32_BYTES * (whole - share))
         return
-    yield Term("bucket", work.width * min(largest if work.machines.is_cpu else work.own_parameters, _LARGEST_BUCKET))
-    if zero.offloads:
-        yield Term("offloaded_gradient", FP32_BYTES * share, on_host=True)
-    else:
-        yield Term("flat_gradient", FP32_BYTES * share, "update")
+    if not zero.stage:
+        yield Term("gradients", width * whole)
+        yield Term("flat_gradient", FP32_BYTES * whole * (work.dtype != "fp32" or work.split.ranks > 1), "update")
+        return
+
+    summed_width = FP32_BYTES if work.split.accumulation > 1 else width
+    if zero.stage == 1:
+        yield Term("gradients", summed_width * whole)
+    elif zero.stage == 3 or not zero.offloads:
+        yield Term("gradients", summed_width * share, on_host=zero.offloads)
+    yield Term("bucket", width * min(largest if work.machines.is_cpu else whole, _LARGEST_BUCKET))
     yield Term("fp64_copy_for_norm", 8 * min(largest, share), "update")
+    if not zero.offloads:
+        yield Term("flat_gradient", FP32_BYTES * share, "update")
+        return
+    yield Term("offloaded_gradient", FP32_BYTES * share, on_host=True)
+    if zero.stage < 3:
+        yield Term("returning_weights", width * share, on_host=True)
+        yield Term("staging_on_host", width * largest, on_host=True)
+        yield Term("staging_on_device", width * largest)
 
 
 def _activations(work: Workload) -> Iterator[Term]:
