@@ -102,7 +102,7 @@ def weights(folder):
 
 def assert_same_run(run, expected, tolerance=0.0):
     """The losses, gradient norms and final weights; bit for bit unless a tolerance is given."""
-    assert column(run, "step") == column(expected, "step")
+    assert [row["step"] for row in rows(run)] == [row["step"] for row in rows(expected)]
     for key in ("loss", "grad_norm", "val_loss", "lr", "tokens"):
         found, wanted = (torch.tensor(column(path, key), dtype=torch.float64) for path in (run, expected))
         torch.testing.assert_close(found, wanted, atol=tolerance, rtol=0, msg=lambda text, key=key: f"{key}: {text}")

@@ -75,7 +75,7 @@ def check_flags(flags: Flags) -> None:
 
 def check_combinations(flags: Flags, stage: int) -> None:
     """What can be refused only once --init_from has settled the architecture and the ZeRO stage is known."""
-    for name in ("compile", "gradient_checkpointing"):
+    for name in ("compile", "gradient_checkpointing", "sampled_vocabulary"):
         if getattr(flags, name) and flags.arch is None:
             raise UsageError(f"--{name} works with {', '.join(architecture_names())} models only; drop it")
     if flags.compile and (stage == 3 or flags.tensor_parallel > 1):

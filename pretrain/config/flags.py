@@ -94,6 +94,7 @@ class ModelFlags:
     dropout: float = flag(0.1, "Dropout of attention and hidden states.", below_one())
     init_from: str | None = flag(None, "Go on from this hub model, model folder or run.")
     frequency_bias: bool = flag(False, "Start the output bias at the corpus's log token frequencies.")
+    sampled_vocabulary: int | None = flag(None, "Estimate the training loss from this many tokens.", at_least(16))
     attention_window: int | None = flag(None, "At first, 2 layers in 3 see this many tokens to a side.", at_least(1))
     widen_from: float = flag(0.3, "Share of the run at which that window starts to widen.", SHARE)
     widen_until: float = flag(0.7, "Share of the run by which attention is the stock model's.", SHARE)

@@ -77,7 +77,8 @@ def read_request(values: Mapping[str, Any], flags_class: type[Flags] = Flags) ->
     for level in (in_file, command_line):
         if not (level is in_file and is_expanded):
             recipe = typed.get("recipe") if "recipe" in level else None
-            given = _over(given, _recipe(recipe, arch, size) | sizes(level.get("model_size"), arch))
+            given = _over(given, _recipe(recipe, arch, size))
+            level = sizes(level.get("model_size"), arch) | level
         given = _over(given, level)
     return Request(typed, given, flags_class)
 

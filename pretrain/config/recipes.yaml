@@ -12,3 +12,7 @@ fast:
       warmup: 0.06
       decay_fraction: 0.4
       adam_beta2: 0.98
+    base: {lr: 5.0e-4}
+    large: {lr: 3.0e-4}
+  gpt2:
+    flags: {frequency_bias: false, attention_window: null}

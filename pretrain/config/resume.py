@@ -16,7 +16,8 @@ def resumed_flags(stored: Flags, given: Mapping[str, Any]) -> Flags:
 
     Batch flags are left as first requested. Flags that locate the data apply, and the content is checked later.
     """
-    specs = specs_of(type(stored))
+    flags_class: type = type(stored)
+    specs = specs_of(flags_class)
     changed = {name: value for name, value in given.items() if not _is_repeated(value, getattr(stored, name))}
     refused = [name for name in changed if specs[name].resume is Resume.FIXED]
     if "dataset_weights" in refused and stored.dataset_weights and _same_weights(stored, changed["dataset_weights"]):

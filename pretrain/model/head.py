@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_ELEMENTS_PER_CHUNK = 2**25
+_ELEMENTS_PER_CHUNK = {"cpu": 2**18, "cuda": 2**25}
 # Most probabilities are below fp16's smallest normal number, so they are stored this much larger.
 _FP16_HEADROOM = 1024.0
 
@@ -21,7 +21,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.headroom = _FP16_HEADROOM if hidden.dtype == torch.float16 else 1.0
         logits = torch.nn.functional.linear(hidden, weight, bias)
         loss = torch.zeros((), device=hidden.device)
-        rows = max(1, _ELEMENTS_PER_CHUNK // len(weight))
+        rows = max(1, _ELEMENTS_PER_CHUNK.get(hidden.device.type, 2**25) // len(weight))
         for chunk, answers in zip(logits.split(rows), targets[:, None].split(rows), strict=True):
             exact = chunk.float()
             torch.log_softmax(exact, -1, out=exact)

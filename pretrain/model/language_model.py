@@ -12,6 +12,7 @@ from pretrain.model.architecture import Architecture
 from pretrain.model.head import summed_cross_entropy
 from pretrain.model.packed_model import PackedModel
 from pretrain.model.packing import Packed
+from pretrain.model.sampled_loss import sampled_cross_entropy
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -31,7 +32,8 @@ class LanguageModel(PackedModel):
 
     def flops(self, batch: Batch) -> float:
         embedding = self.stock.get_input_embeddings()
-        return super().flops(batch) + 6 * embedding.num_embeddings * embedding.embedding_dim * len(batch.predicted)
+        scored = len(self.manner.sample.ids) if self.manner.sample else embedding.num_embeddings
+        return super().flops(batch) + 6 * scored * embedding.embedding_dim * len(batch.predicted)
 
 
 def summed_loss(stock: "PreTrainedModel", architecture: Architecture | None, packed: Packed) -> Tensor:
@@ -44,6 +46,8 @@ def summed_loss(stock: "PreTrainedModel", architecture: Architecture | None, pac
         hidden = architecture.transform(stock, architecture.encode(stock, packed))
     finally:
         embedding.sparse = False
+    if sample := packed.manner.sample:
+        return sampled_cross_entropy(hidden, projection.weight, projection.bias, packed, sample)
     return summed_cross_entropy(hidden, projection.weight, projection.bias, packed.targets)
 
 

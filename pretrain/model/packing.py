@@ -16,10 +16,19 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class Sample:
+    """The part of the vocabulary that a step's loss looks at."""
+
+    ids: np.ndarray  # ascending
+    corrections: np.ndarray  # to their logits
+
+
+@dataclass(frozen=True)
 class Manner:
     """How the layers are run."""
 
     window: int | None = None  # narrows two layers in three, while that is less than the stock model sees
+    sample: Sample | None = None
     recompute: bool = False
     compiled: bool = False
     fast_kernel: bool = False  # only once it has been checked on this GPU

@@ -20,7 +20,8 @@ _PATHS_THAT_MAY_DIFFER = ("cache_dir", "ds_config", "init_from")
 
 def require_same_flags(ranks: Ranks, flags: Flags, ds_template: dict[str, Any]) -> None:
     """Flags that locate something may differ; what they locate is compared."""
-    specs = specs_of(type(flags))
+    flags_class: type = type(flags)
+    specs = specs_of(flags_class)
     compared = {
         f"--{name}": show(value)
         for name, value in asdict(flags).items()

@@ -18,11 +18,12 @@ from pretrain import files, locks
 from pretrain.training.ranks import environment
 from pretrain.training.workarounds import import_deepspeed
 
+_CPUINFO = Path("/proc/cpuinfo")
+
 
 def build_folder() -> Path:
     """It is built with -march=native, so each kind of CPU has its own."""
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text(errors="replace").splitlines() if cpuinfo.exists() else []
+    lines = _CPUINFO.read_text(errors="replace").splitlines() if _CPUINFO.exists() else []
     cpu = sorted({line for line in lines if line.startswith(("model name", "flags", "Features", "CPU part"))})
     kind = files.digest(cpu, platform.machine(), sys.prefix, torch.__version__, metadata.version("deepspeed"))
     root = os.environ.get("TORCH_EXTENSIONS_DIR") or Path.home() / ".cache" / "torch_extensions"
@@ -48,9 +49,10 @@ def problem() -> str | None:
             environment({"TORCH_EXTENSIONS_DIR": folder, "PATH": path}),
             redirect_stdout(sys.stderr),
         ):
-            # torch's own lock is a file's mere existence, so a killed build leaves it behind.
+            # torch's own lock is a file's mere existence, so a killed build leaves it behind. ninja's log keeps it
+            # from trusting what that build left half written.
             for stale in folder.glob("*/lock"):
-                shutil.rmtree(stale.parent)
+                stale.unlink()
             if not installed_ops.get("cpu_adam") and not any(folder.glob("*/*.so")):
                 logger.info("Compiling DeepSpeed's CPU Adam, once for this machine; that takes up to a minute")
             CPUAdamBuilder().load(verbose=False)

@@ -16,13 +16,14 @@ from pretrain.batch import Batch
 from pretrain.config.deepspeed_file import zero_stage
 from pretrain.data.noise import mix
 from pretrain.model.packed_model import PackedModel
-from pretrain.training import workarounds
+from pretrain.training import flat_gradients, workarounds
 from pretrain.training.hardware import TORCH_TYPES
 from pretrain.training.muon import Muon
 from pretrain.training.ranks import Ranks
 from pretrain.training.saved_state import WEIGHT, SavedState, StateWriter
 from pretrain.training.shards import publish_masters, shards_of
 
+_WEIGHTS_WORTH_COLLECTING = 10**7
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -59,6 +60,8 @@ class Engine:
             muon = Muon(groups, **settings) if use_muon else None
             self._engine, *_ = deepspeed.initialize(model=model, optimizer=muon, model_parameters=groups, config=config)
         workarounds.mend(self._engine)
+        if flat_gradients.applies(self._engine):
+            flat_gradients.FlatGradients(self._engine.optimizer)
         self._optimizer = self._engine.basic_optimizer
         self._shards = shards_of(self._engine, model.shapes, ranks)
         self._scaler = workarounds.loss_scaler(self._engine) if self.dtype == "fp16" else None
@@ -71,8 +74,9 @@ class Engine:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         workarounds.forget_beta_powers(self._optimizer)
+        own_scale, scale = workarounds.missing_loss_scale(self._engine), self.loss_scale
         # DeepSpeed averages over ranks and micro-steps.
-        weight = self._ranks.data_size * len(batches) / max(1, predicted)
+        weight = own_scale * self._ranks.data_size * len(batches) / max(1, predicted)
         losses, forward_seconds, norm = [], 0.0, None
         for number, batch in enumerate(batches, 1):
             torch.manual_seed(int(mix(seed, self._ranks.data_rank, number)[0]))
@@ -84,13 +88,10 @@ class Engine:
             self._engine.backward(loss * (weight + 0 * losses[-1]))
             if number == len(batches) and self._engine.optimizer is self._optimizer:
                 norm = self._clip_or_drop_gradient()
-            scale = self.loss_scale
             self._engine.step()
         is_skipped = not (self._engine.was_step_applied() if norm is None else math.isfinite(norm))
         if norm is None:
-            norm = math.nan if is_skipped else self._engine.get_global_grad_norm()
-            if scale and not self._engine.zero_optimization():
-                norm /= scale
+            norm = math.nan if is_skipped else self._engine.get_global_grad_norm() / own_scale
         is_at_floor = is_skipped and scale is not None and scale <= self.config["fp16"].get("min_loss_scale", 1)
         return Outcome(torch.stack(losses).sum(), norm, is_skipped, is_at_floor, forward_seconds)
 
@@ -191,9 +192,11 @@ class Engine:
     def close(self) -> None:
         self._engine.destroy()
         self._restorers.close()
+        is_large = self.model.weight_count > _WEIGHTS_WORTH_COLLECTING
         del self._engine, self._optimizer, self._shards, self.model
-        gc.collect()
-        torch.cuda.empty_cache()
+        if is_large or self._ranks.device.type == "cuda":
+            gc.collect()  # the engine is full of cycles, and another may need its memory at once
+            torch.cuda.empty_cache()
 
 
 def _parameter_groups(model: PackedModel, use_muon: bool) -> list[dict[str, Any]]:

@@ -38,7 +38,7 @@ def _fits(engine: Engine, task: Task, split: Split) -> bool:
     batch = task.largest_batch(split)
     try:
         engine.load((name, torch.zeros(shape)) for name, shape in engine.model.shapes.items())
-        engine.model.manner = task.manner(1.0)
+        engine.model.manner = task.manner(0, 1.0)
         engine.step([batch] * split.accumulation, split.slots * len(batch.predicted), lr=0.0, seed=0)
     except torch.OutOfMemoryError:
         return False

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import math
+import shutil
 import signal
 import time
 from dataclasses import dataclass, replace
@@ -69,7 +70,7 @@ class Loop:
     def run(self) -> int:
         """Train to the end and return 0, or until asked to stop and return the signal's number."""
         flags, progress = self._flags, self._progress
-        if progress.step == 0 and flags.init_from:
+        if progress.step == 0 and flags.init_from and not self._task.is_finetuning:
             self._save()  # from here on the run needs no source model
             self._validate()
         upcoming = self._agree()
@@ -89,7 +90,10 @@ class Loop:
         self._reporter.log_training()
         self._validate()
         self._save()
-        self._write_model("model")
+        if self._task.is_finetuning and progress.best_step is not None:
+            self._ranks.on_first(self._end_on_best)
+        else:
+            self._write_model("model")
         return 0
 
     def close(self) -> None:
@@ -146,7 +150,7 @@ class Loop:
 
     def _set_manner(self, validating: bool) -> None:
         model = self._engine.model
-        manner = self._task.manner(self._progress.furthest_share, validating)
+        manner = self._task.manner(self._progress.step, self._progress.furthest_share, validating)
         model.manner = replace(manner, fast_kernel=model.manner.fast_kernel)
 
     def _validate(self) -> None:
@@ -176,6 +180,10 @@ class Loop:
         checkpoints.save(self._run, self._engine, progress, ranks, self._flags.keep_checkpoints)
         self._saved_at = ranks.gather(time.perf_counter() - self._origin)[0]
         logger.debug(f"Saved the checkpoint of step {progress.step}")
+
+    def _end_on_best(self) -> None:
+        with checkpoints.writing("model/", self._run), files.replacing_folder(self._run / "model") as folder:
+            shutil.copytree(self._run / "best", folder, dirs_exist_ok=True)
 
     def _write_model(self, name: str) -> None:
         progress, weights = self._progress, self._engine.weights()

@@ -1,6 +1,5 @@
 """From an intent and a task to an engine that is ready for its next step. Nothing is written here."""
 
-import math
 from dataclasses import dataclass, replace
 
 from loguru import logger
@@ -71,6 +70,7 @@ def settle(task: Task, intent: Intent, resumed: Resumed | None, dtype: str, rank
                     "--validation_dataset, or go on with the new one by --accept_changed_data"
                 )
     split = settle_split(flags, intent, resumed, ranks)
+    flags = task.paced(flags, split)
     if flags.epochs and not (resumed and flags.epochs == resumed.flags.epochs):
         flags = replace(flags, num_iterations=task.steps_for(flags.epochs, split))
     facts = Facts(
@@ -105,9 +105,8 @@ def ready_engine(
 ) -> tuple[Engine, Split]:
     def make(split: Split) -> Engine:
         model = task.blank_model()
-        bucket = max(map(math.prod, model.shapes.values())) if ranks.device.type == "cpu" else model.weight_count
         config = deepspeed_file.filled_in(
-            intent.ds_template, flags, split, dtype=facts.dtype, torch_adam=facts.torch_adam, bucket=bucket
+            intent.ds_template, flags, split, dtype=facts.dtype, torch_adam=facts.torch_adam, bucket=model.weight_count
         )
         return Engine(model, config, ranks, flags.optimizer == "muon")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from pretrain.config.batch import Split
 from pretrain.config.flags import Flags
 from pretrain.config.paths import cache_folder, split_sources
 from pretrain.data.fit import warn_of_repeats
-from pretrain.data.noise import mix
+from pretrain.data.noise import mix, uniform
 from pretrain.data.order import Feed, Order
 from pretrain.data.pipeline import load_data
 from pretrain.data.reading import Corpus
@@ -27,11 +28,13 @@ from pretrain.model import loading
 from pretrain.model.first_weights import first_weights
 from pretrain.model.language_model import LanguageModel
 from pretrain.model.packing import Manner
+from pretrain.model.sampled_loss import VocabularySampler
 from pretrain.training import origins, scoring
 from pretrain.training.exporting import current_window, write_language_model
 from pretrain.training.ranks import Ranks
 from pretrain.training.task import Scores, Task
 
+_SAMPLE = -1  # a salt
 _COUNTED_TOKENS = 2_000_000
 _GUESSED_SENTENCES, _GUESSED_LENGTH = 5, 40
 
@@ -60,6 +63,9 @@ class Pretraining(Task):
             raise UsageError(
                 "--patience counts validations, but there is no validation text; give --validation_dataset"
             )
+        self._sampler = None
+        if flags.sampled_vocabulary and flags.sampled_vocabulary < self.config.vocab_size:
+            self._sampler = VocabularySampler.of(self._token_counts, flags.sampled_vocabulary)
 
     def blank_model(self) -> LanguageModel:
         return LanguageModel(loading.blank_model(self.config))
@@ -67,8 +73,9 @@ class Pretraining(Task):
     def first_weights(self) -> Iterable[tuple[str, Tensor]]:
         if self.flags.init_from:
             return origins.weights_of_model(self.flags, self.config)
-        return first_weights(self.config, self.flags.seed, self._token_counts() if self.flags.frequency_bias else None)
+        return first_weights(self.config, self.flags.seed, self._token_counts if self.flags.frequency_bias else None)
 
+    @cached_property
     def _token_counts(self) -> np.ndarray:
         """Of the first tokens of the stream, which are the same on every rank and hold no validation text."""
         supply = self._data.supply
@@ -108,8 +115,11 @@ class Pretraining(Task):
         held = f"{validation.documents:,} validation documents" if validation else "no validation"
         return f"{', '.join(split_sources(self.flags.dataset))}: {size}; {held}"
 
-    def manner(self, share: float, validating: bool = False) -> Manner:
-        return replace(super().manner(share), window=current_window(self.config, self.flags, share, validating))
+    def manner(self, step: int, share: float, validating: bool = False) -> Manner:
+        # Drawn for the step, so that all its ranks and micro-steps use the same one.
+        sample = self._sampler.sample(uniform(mix(self.flags.seed, step, _SAMPLE))[0]) if self._sampler else None
+        window = current_window(self.config, self.flags, share, validating)
+        return replace(super().manner(step, share), window=window, sample=sample)
 
     def validate(self, model: Any, split: Split, ranks: Ranks) -> Scores:
         assert self._data.validation

@@ -17,12 +17,12 @@ class Profiler:
         )
         self._steps, self._is_recording = 0, False
 
-    def step(self) -> None:
+    def step(self, is_last: bool) -> None:
         self._steps += 1
         if self._steps == _WARM_UP_STEPS:
             self._profile.start()
             self._is_recording = True
-        elif self._steps == _WARM_UP_STEPS + _RECORDED_STEPS:
+        elif self._steps == _WARM_UP_STEPS + _RECORDED_STEPS or (is_last and self._is_recording):
             self.close()
 
     def close(self) -> None:

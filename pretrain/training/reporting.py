@@ -46,7 +46,7 @@ class Reporter:
             logger.warning(f"Step {self._progress.step} was skipped: its loss or gradient is not finite")
         self._bar.move(self._place_on_bar())
         if self._profiler:
-            self._profiler.step()
+            self._profiler.step(is_last=self._schedule.share(self._progress.step, self._progress.clock) >= 1)
 
     def log_training(self) -> None:
         progress = self._progress

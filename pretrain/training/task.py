@@ -30,6 +30,8 @@ class Task(ABC):
     config: Any
     data_identity: str
     validation_identity: str | None  # None without validation data
+    # Its head is new, so the first weights aren't worth a score or a checkpoint; and model/ is the best one.
+    is_finetuning = False
 
     @abstractmethod
     def blank_model(self) -> PackedModel: ...
@@ -61,6 +63,10 @@ class Task(ABC):
     @abstractmethod
     def write_model(self, folder: Path, weights: Mapping[str, Tensor], run: Path, step: int, share: float) -> None: ...
 
-    def manner(self, share: float, validating: bool = False) -> Manner:
-        """How the layers are run when `share` of the run is done."""
+    def paced(self, flags: Flags, split: Split) -> Flags:
+        """The flags, with the defaults that depend on the steps in an epoch."""
+        return flags
+
+    def manner(self, step: int, share: float, validating: bool = False) -> Manner:
+        """How the model is run at `step`, with `share` of the run done."""
         return Manner(recompute=self.flags.gradient_checkpointing, compiled=self.flags.compile)

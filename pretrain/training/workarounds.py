@@ -19,6 +19,7 @@ def import_deepspeed() -> Any:
     with _errors_only(), redirect_stdout(sys.stderr):
         import deepspeed
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`torch.distributed.*is deprecated", FutureWarning)  # its own calls, in stage 3
     return deepspeed
 
 
@@ -64,6 +65,11 @@ def mend(engine: Any) -> None:
 def loss_scaler(engine: Any) -> Any:
     """ZeRO and the plain fp16 optimizer keep the same fields in different places."""
     return getattr(engine.optimizer, "loss_scaler", None) or getattr(engine.optimizer, "loss_scale_config", None)
+
+
+def missing_loss_scale(engine: Any) -> float:
+    """Without ZeRO, fp16's gradient is divided by the loss scale, but `backward` never multiplies the loss by it."""
+    return float(loss_scaler(engine).cur_scale) if engine.fp16_enabled() and not engine.zero_optimization() else 1.0
 
 
 def forget_beta_powers(optimizer: Any) -> None:

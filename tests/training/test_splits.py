@@ -16,9 +16,15 @@ ON_TWO_RANKS = {
     **{name: {"ds_config": name, "batch_size": 4} for name in shipped_configs()},
     **{f"{name}+micro": {"ds_config": name, "batch_size": 2, "global_batch_size": 8} for name in shipped_configs()},
     **{f"{name}+tensor": {"ds_config": name, "tensor_parallel": 2} for name in ("zero0", "zero1", "zero1_offload")},
+    "offload as on a GPU": {
+        "batch_size": 2,
+        "global_batch_size": 8,
+        "fault": "tests.faults:deepspeeds_own_gradient_path",
+    },
     "zero3+recompute": {"ds_config": "zero3", "batch_size": 4, "gradient_checkpointing": True},
 }
 QUICK = ["zero0", "zero1", "zero1_offload", "zero2", "zero2_offload+micro", "zero3", "zero3_offload", "zero1+tensor"]
+QUICK.append("offload as on a GPU")
 # Each starts as the first, stops, and goes on as the second.
 MOVES = {
     "zero1_offload>zero3": ({"batch_size": 4}, {"ds_config": "zero3"}),
@@ -48,7 +54,7 @@ def launch(folder, names):
         flags = COMMON | ON_TWO_RANKS[name]
         cases[name] = tiny(folder, name, **flags)
         cases[f"{name} stop"] = tiny(folder, f"{name}.resumed", **flags, stop_at=8)
-        cases[f"{name} resume"] = resume(folder, f"{name}.resumed")
+        cases[f"{name} resume"] = resume(folder, f"{name}.resumed", **{x: flags[x] for x in flags.keys() & {"fault"}})
     return cases
 
 

@@ -17,11 +17,15 @@ def attend(query: Tensor, key: Tensor, value: Tensor, packed: Packed, pattern: P
 
     With `only_predicted`, the query and the result have rows for the predicted tokens alone.
     """
-    is_long = pattern.window is None and not pattern.dropout and packed.lengths.max() > _LONGEST_BLOCK
-    if query.device.type == "cpu" and not is_long:
+    if _suits_blocks(packed, pattern):
         return blocks.attend(query, key, value, packed, pattern, only_predicted).flatten(1)
     if only_predicted:
         query = query.new_zeros(key.shape).index_copy(0, packed.predicted, query)
     is_fast = packed.manner.fast_kernel and not pattern.dropout and varlen.applies(key.device, key.dtype, key.shape[2])
     output = (varlen if is_fast else buckets).attend(query, key, value, packed, pattern).flatten(1)
     return output.index_select(0, packed.predicted) if only_predicted else output
+
+
+def _suits_blocks(packed: Packed, pattern: Pattern) -> bool:
+    is_long = pattern.window is None and not pattern.dropout and packed.lengths.max() > _LONGEST_BLOCK
+    return packed.device.type == "cpu" and not is_long

@@ -1,0 +1,51 @@
+# Each target sets up its own environment in .venv. To use one that you have already: make VENV=/path/to/it test
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+READY := $(VENV)/.pretrain-installed
+export PATH := $(BIN):$(PATH)
+
+.PHONY: help install train test test-all test-gpu test-cluster chaos lint format bench
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+install: $(READY) ## Make the environment, with the tested versions
+
+# torch comes first, because DeepSpeed looks for it while it is built.
+$(READY): setup.py constraints.txt
+	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet $$(grep '^torch==' constraints.txt)
+	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch "$@"
+
+train: $(READY) ## Pretrain a small model into runs/, with no network; FLAGS="..." adds flags
+	launch/single_node.sh --checkpoint_dir runs --recipe fast --dataset sample --new_tokenizer bpe --vocab_size 4096 \
+		--model_size tiny --max_seq_length 128 --batch_size 32 --train_minutes 1.5 --log_every 100 $(FLAGS)
+
+test: $(READY) ## Run one test of each kind
+	"$(BIN)/pytest" -n 2 --dist loadfile -m 'not full'
+
+test-all: $(READY) ## Run the whole matrix
+	"$(BIN)/pytest" -n 2 --dist loadfile --ignore tests/cluster
+
+test-gpu: $(READY) ## Run the tests that need a GPU
+	"$(BIN)/pytest" -m gpu
+
+test-cluster: $(READY) ## Train on two hosts made of network namespaces, and under SLURM; needs root
+	"$(BIN)/pytest" tests/cluster
+
+chaos: $(READY) ## Kill a two-rank run 30 times, and compare its weights with an undisturbed run's
+	"$(BIN)/python" -m tests.chaos
+
+lint: $(READY) ## Check style and types
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+format: $(READY) ## Mend the style
+	"$(BIN)/ruff" check --fix --select I .
+	"$(BIN)/ruff" format .
+
+bench: $(READY) ## Time this trainer beside the two baselines; TEXT=FILE picks the text
+	"$(BIN)/python" -m benchmarks.throughput $(if $(TEXT),--text "$(TEXT)") $(FLAGS)

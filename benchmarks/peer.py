@@ -1,0 +1,68 @@
+"""A strong peer: Hugging Face Trainer with a stock ModernBERT of the default size, tuned, for a time by the clock."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import fire
+import torch
+import transformers
+
+from benchmarks.baselines import has_bf16
+
+WARM_UP, DECAY = 0.06, 0.4
+
+
+def main(text: str, output: str, minutes: float, lr: float, batch_size: int = 8) -> None:
+    """Writes the model to `output`, for `pretrain evaluate` to score as it scores ours."""
+    torch.manual_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("roberta-base")
+    lines = [line for line in Path(text).read_text("utf-8").split("\n") if line.strip()]
+    rows = [{"input_ids": ids} for ids in tokenizer(lines, truncation=True, max_length=512)["input_ids"]]
+    tokens = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "cls_token_id": 0, "sep_token_id": 2}
+    sizes = {"hidden_size": 256, "num_hidden_layers": 6, "num_attention_heads": 8, "intermediate_size": 512}
+    config = transformers.ModernBertConfig(vocab_size=len(tokenizer), sparse_prediction=True, **tokens, **sizes)
+    model = transformers.ModernBertForMaskedLM(config)
+    seen: list[int] = []
+    began: list[float] = []
+
+    def share() -> float:
+        return (time.perf_counter() - began[0]) / (60 * minutes) if began else 0.0
+
+    class Counting(transformers.Trainer):
+        def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            began.append(time.perf_counter())
+            seen.append(int(inputs["attention_mask"].sum()))
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            control.should_training_stop = share() >= 1
+
+    optimizer = torch.optim.AdamW(model.parameters(), lr, betas=(0.9, 0.98), weight_decay=0, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda _: max(0, min(share() / WARM_UP, 1, (1 - share()) / DECAY))
+    )
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.3)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            max_steps=10**8,
+            per_device_train_batch_size=batch_size,
+            bf16=has_bf16(),
+            use_cpu=not torch.cuda.is_available(),
+            train_sampling_strategy="group_by_length",
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        Counting(model, arguments, collator, rows, callbacks=[Clock()], optimizers=(optimizer, schedule)).train()
+    model.save_pretrained(output)
+    tokenizer.save_pretrained(output)
+    print(json.dumps({"steps": len(seen), "tokens": sum(seen)}))
+
+
+if __name__ == "__main__":
+    fire.Fire(main)

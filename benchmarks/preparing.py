@@ -1,0 +1,92 @@
+"""`pretrain prepare` against datasets.map and against itself at ten times the size, and the pipeline's rate."""
+
+import os
+import sys
+import tempfile
+import time
+from itertools import count, islice
+from pathlib import Path
+
+import fire
+
+from benchmarks.measuring import PRETRAIN, measure, print_table, trained
+
+TOKENIZER = "roberta-base"
+
+
+def write_corpus(text: str, path: Path, megabytes: int) -> Path:
+    """The text over and over, with each line numbered so that no two are the same."""
+    lines, numbers = [x for x in Path(text).read_text("utf-8").splitlines() if x.strip()], count()
+    with path.open("wb") as file:
+        while file.tell() < megabytes * 1e6:
+            file.write("".join(f"{next(numbers)} {line}\n" for line in lines).encode())
+    return path
+
+
+def datasets_map(text: str, cache: str, processes: int) -> None:
+    import datasets
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    data = datasets.load_dataset("text", data_files=text, cache_dir=cache, split="train")
+    data.map(
+        lambda rows: tokenizer(rows["text"], return_attention_mask=False),
+        batched=True,
+        remove_columns=["text"],
+        num_proc=processes or None,
+    )
+
+
+def pipeline(text: str, steps: int = 100) -> None:
+    """Masked tokens for each second of CPU time."""
+    from pretrain.config.batch import Split
+    from pretrain.config.levels import read_request
+    from pretrain.config.paths import cache_folder
+    from pretrain.data.infinite import InfiniteIterator
+    from pretrain.data.pipeline import load_data
+    from pretrain.data.sources import open_corpora, tokenizer_for
+
+    flags, cache = read_request({"dataset": text}).flags(), cache_folder(None)
+    corpora = open_corpora(flags)
+    data = load_data(flags, corpora, tokenizer_for(flags, corpora, cache), False, cache)
+    supply, began = InfiniteIterator(data.feed(Split(65536, True, 1, 1), 0)), time.process_time()
+    tokens = sum(len(data.objective(sequences).ids) for (sequences,) in islice(supply, steps))
+    print(f"The pipeline alone: {tokens / (time.process_time() - began) / 1e6:.1f} million tokens a second on one core")
+
+
+def compare(text: str, megabytes: int = 100) -> None:
+    table = []
+    with tempfile.TemporaryDirectory() as folder:
+        small, large = (write_corpus(text, Path(folder, f"{x}.txt"), x) for x in (megabytes, 10 * megabytes))
+        for processes, way in ((0, "threads"), (os.cpu_count(), "processes")):
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.preparing",
+                "datasets_map",
+                small,
+                Path(folder, way),
+                processes,
+            ]
+            table.append([f"datasets.map with {way}", small.stem, f"{measure(command).seconds:.1f}", "", ""])
+        for corpus in (small, large):
+            flags = {"dataset": corpus, "tokenizer": TOKENIZER, "cache_dir": Path(folder, "cache")}
+            prepared = measure([*PRETRAIN, "prepare"], **flags)
+            start = min(
+                trained(**flags, num_iterations=1, eval_every=0, model_size="tiny")[1].seconds for _ in range(2)
+            )
+            table.append(
+                [
+                    "pretrain prepare",
+                    corpus.stem,
+                    f"{prepared.seconds:.1f}",
+                    f"{prepared.peak_own_gb:.2f}",
+                    f"{start:.1f}",
+                ]
+            )
+    print_table(["", "MB", "seconds", "peak GB, mapped files aside", "a one-step run afterwards, seconds"], table)
+    pipeline(text)
+
+
+if __name__ == "__main__":
+    fire.Fire({"compare": compare, "pipeline": pipeline, "datasets_map": datasets_map})

@@ -1,0 +1,142 @@
+"""Kill a real two-rank run at seeded random moments, restart it each time, and compare it with an undisturbed one."""
+
+import os
+import random
+import signal
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import fire
+import psutil
+
+from tests import jobs
+
+STEPS_A_KILL = 12
+FLAGS = {
+    "dropout": 0.1,
+    "adam_beta2": 0.98,
+    "lr_schedule": "cosine",
+    "warmup": 0.1,
+    "batch_size": 4,
+    "gradient_accumulation_steps": 2,
+    "checkpoint_every": 3,
+    "keep_checkpoints": 2,
+    "log_every": 2,
+    "eval_every": 10,
+    "auto_resume": True,
+}
+
+
+class Job:
+    def __init__(self, launcher, flags, log):
+        with log.open("a") as output:
+            command = [*launcher, str(jobs.SCRIPT), *jobs.words(flags)]
+            self.process = subprocess.Popen(
+                command, env=jobs.environment(), stdout=output, stderr=output, start_new_session=True
+            )
+        self._log, self._family = log, [psutil.Process(self.process.pid)]
+
+    def family(self):
+        """Remembered, since orphans can't be found from the launcher."""
+        with suppress(psutil.Error):
+            self._family += [x for x in self._family[0].children(recursive=True) if x not in self._family]
+        return self._family
+
+    def ranks(self):
+        found = {}
+        for process in self.family():
+            with suppress(psutil.Error):
+                if "RANK" in process.environ() and "RANK" not in process.parent().environ():
+                    found[int(process.environ()["RANK"])] = process
+        return [found[rank] for rank in sorted(found)]
+
+    def wait_until(self, condition, pause=0.02):
+        """False if the job ended first."""
+        deadline = time.monotonic() + 600
+        while not condition():
+            if self.process.poll() is not None:
+                return False
+            assert time.monotonic() < deadline, self._log.read_text()[-3000:]
+            time.sleep(pause)
+        return True
+
+    def wait_for_all(self, seconds=120):
+        family, deadline = self.family(), time.monotonic() + seconds
+        while survivors := [process for process in family if is_alive(process)]:
+            if time.monotonic() > deadline:
+                send(signal.SIGKILL, survivors)
+                raise AssertionError(f"{survivors} outlived the job\n{self._log.read_text()[-3000:]}")
+            time.sleep(0.05)
+        return self.process.wait()
+
+
+def is_alive(process):
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def send(number, processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def last_step(run):
+    return max((row["step"] for row in jobs.rows(run)), default=0)
+
+
+def is_saving(run):
+    return run.exists() and any(name.startswith(".global_step") for name in os.listdir(run))
+
+
+def disturb(job, run, chance, number):
+    """Returns what was done."""
+    moment = ("during a save", "between saves", "during a save", "during a save", "while starting")[number % 5]
+    signal_number = signal.SIGKILL if number == 0 else chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM])
+    goal = last_step(run) + chance.randint(2, STEPS_A_KILL // 2)
+    if moment == "while starting":
+        job.wait_until(lambda: len(job.ranks()) == 2)
+        time.sleep(chance.uniform(0, 5))
+    else:
+        job.wait_until(lambda: last_step(run) >= goal)
+    ranks, family = job.ranks(), job.family()
+    if moment == "during a save":
+        job.wait_until(lambda: is_saving(run), pause=0.001)
+    time.sleep(chance.uniform(0, 0.01))
+    was_saving = is_saving(run)
+    assert job.process.poll() is None, "the run ended before it could be disturbed"
+    whom = chance.choice(["one rank", "every process"])
+    send(signal_number, [chance.choice(ranks)] if whom == "one rank" else family)
+    assert job.wait_for_all() != 0
+    return f"{signal_number.name} to {whom} " + (
+        "during a save" if was_saving else moment.replace("during a", "after a")
+    )
+
+
+def chaos(kills=30, seed=0, folder=None, spare_steps=150):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, chance, done = Path(folder or scratch), random.Random(seed), Counter()
+        steps = kills * STEPS_A_KILL + spare_steps
+
+        def start(name):
+            return Job(jobs.torchrun(2), jobs.tiny(folder, name, **FLAGS, num_iterations=steps), folder / "output.log")
+
+        assert start("undisturbed").wait_for_all(900) == 0, (folder / "output.log").read_text()
+        for number in range(kills):
+            what = disturb(start("disturbed"), folder / "disturbed", chance, number)
+            done[what] += 1
+            print(f"{number + 1}: {what}, at step {last_step(folder / 'disturbed')}", flush=True)
+        assert start("disturbed").wait_for_all(900) == 0, (folder / "output.log").read_text()
+        jobs.assert_same_run(folder / "disturbed", folder / "undisturbed")
+        assert not list((folder / "disturbed").glob(".*.partial"))
+        saves = sum(count for what, count in done.items() if "during a save" in what)
+        print(f"After {kills} kills, {saves} of them during a save, weights and losses are bit-identical")
+
+
+if __name__ == "__main__":
+    fire.Fire(chaos)

@@ -1,0 +1,240 @@
+"""Every fast path against stock transformers on a padded batch: the loss and all gradients."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from pretrain.batch import Batch
+from pretrain.config.checks import architecture_names
+from pretrain.config.flags import Flags
+from pretrain.data.masking import Masking, next_token
+from pretrain.data.noise import mix
+from pretrain.data.sequences import Sequences
+from pretrain.data.tokenization import Vocabulary
+from pretrain.model import attention, head, loading
+from pretrain.model.export import write_model
+from pretrain.model.first_weights import first_weights
+from pretrain.model.language_model import LanguageModel
+from pretrain.model.packing import Manner
+from pretrain.model.sampled_loss import VocabularySampler
+from pretrain.training import kernel_check
+
+ARCHS = architecture_names()
+LENGTHS = (3, 200, 17, 2, 131, 64)  # ModernBERT's window is 64 to each side
+
+
+def make(arch, tokenizer, dropout=0.0, device="cpu"):
+    flags = Flags(arch=arch, num_layers=3, num_heads=4, h_dim=32, ff_dim=48, dropout=dropout)
+    torch.manual_seed(0)
+    stock = loading.new_model(loading.new_config(flags, tokenizer))
+    # At its first size attention is near uniform, which would hide a wrong pattern.
+    for weight in stock.parameters():
+        weight.data += 0.15 * torch.randn_like(weight)
+    return stock.to(device)
+
+
+def batch_for(stock, tokenizer, lengths=LENGTHS):
+    vocabulary = Vocabulary.of(tokenizer)
+    ids = np.random.default_rng(0).choice(vocabulary.ordinary_ids, sum(lengths)).astype(np.int64)
+    sequences = Sequences(ids, np.array(lengths), mix(np.arange(len(lengths))))
+    return next_token(sequences) if loading.is_causal(stock.config) else Masking(vocabulary)(sequences)
+
+
+def padded(batch, pad_id, causal=False):
+    is_real = np.arange(batch.lengths.max()) < batch.lengths[:, None]
+    ids, labels, flat = np.full(is_real.shape, pad_id), np.full(is_real.shape, -100), np.full(len(batch.ids), -100)
+    flat[batch.predicted] = batch.targets
+    ids[is_real], labels[is_real] = batch.ids, batch.ids if causal else flat
+    return {
+        "input_ids": torch.tensor(ids),
+        "attention_mask": torch.tensor(is_real).long(),
+        "labels": torch.tensor(labels),
+    }
+
+
+def loss_and_gradients(stock, loss):
+    stock.zero_grad()
+    loss.backward()
+    return loss.detach().float(), {name: weight.grad.float().clone() for name, weight in stock.named_parameters()}
+
+
+def ours(stock, batch, **manner):
+    model = LanguageModel(stock)
+    model.manner = Manner(**manner)
+    return loss_and_gradients(stock, model(batch) / len(batch.predicted))
+
+
+def theirs(stock, batch):
+    inputs = padded(batch, stock.config.pad_token_id, loading.is_causal(stock.config))
+    return loss_and_gradients(stock, stock(**{key: x.to(stock.device) for key, x in inputs.items()}).loss)
+
+
+def assert_same(found, expected, tolerance=1e-5):
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("way", ["blocks", "buckets", "recomputed", "small chunks"])
+@pytest.mark.parametrize("arch", ARCHS)
+def test_loss_and_gradients_equal_the_stock_class(arch, way, tokenizer, monkeypatch):
+    stock = make(arch, tokenizer)
+    batch = batch_for(stock, tokenizer)
+    if way == "buckets":
+        monkeypatch.setattr(attention, "_suits_blocks", lambda *arguments: False)
+    if way == "small chunks":
+        monkeypatch.setitem(head._ELEMENTS_PER_CHUNK, "cpu", 2000)
+    assert_same(ours(stock, batch, recompute=way == "recomputed"), theirs(stock, batch))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_bf16_is_as_near_to_fp32_as_the_stock_class_is(arch, tokenizer):
+    stock = make(arch, tokenizer)
+    batch = batch_for(stock, tokenizer, (3, 70, 17))
+    exact, rounded = theirs(stock, batch), copy.deepcopy(stock).bfloat16()
+
+    def error(result):
+        return sum(float((result[1][name] - exact[1][name]).square().sum()) for name in exact[1]) ** 0.5
+
+    found = ours(rounded, batch)
+    assert float(found[0]) == pytest.approx(float(exact[0]), abs=0.03)
+    assert error(found) < 1.5 * error(theirs(rounded, batch))
+
+
+def test_modernbert_with_a_narrow_window_equals_the_stock_class_with_that_window(tokenizer):
+    stock = make("modernbert", tokenizer)
+    narrow = loading.new_model(LanguageModel(stock).architecture.with_window(stock.config, 2))
+    narrow.load_state_dict(stock.state_dict())
+    batch = batch_for(stock, tokenizer)
+    assert_same(ours(stock, batch, window=2), theirs(narrow, batch))
+    assert abs(ours(stock, batch)[0] - ours(stock, batch, window=2)[0]) > 1e-3
+
+
+@pytest.mark.parametrize("arch", ["roberta", "bert"])
+def test_a_window_equals_a_banded_mask_in_two_layers_of_three(arch, tokenizer):
+    stock = make(arch, tokenizer)
+    batch = batch_for(stock, tokenizer, (150,))
+    found = ours(stock, batch, window=3)
+    places = torch.arange(150)
+    band = torch.where((places - places[:, None]).abs() <= 3, 0.0, -torch.inf)[None, None]
+    for layer in stock.base_model.encoder.layer[1:]:
+        layer.register_forward_pre_hook(lambda _, arguments: (arguments[0], band, *arguments[2:]))
+    assert_same(found, theirs(stock, batch))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_recomputing_gives_the_same_gradients_with_dropout_and_keeps_less(arch, tokenizer):
+    stock = make(arch, tokenizer, dropout=0.2)
+    batch, results, kept = batch_for(stock, tokenizer), [], []
+    for recompute in (False, True):
+        model, sizes = LanguageModel(stock), []
+        model.manner = Manner(recompute=recompute)
+        torch.manual_seed(1)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x, sizes=sizes: (sizes.append(x.numel()), x.detach())[1], lambda x: x
+        ):
+            loss = model(batch) / len(batch.predicted)
+        results.append(loss_and_gradients(stock, loss))
+        kept.append(sum(sizes))
+    assert_same(*results, tolerance=1e-6)
+    assert kept[1] < kept[0] / 3
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("arch", ["roberta", "modernbert", "gpt2"])
+def test_compiled_layers_equal_the_stock_class_and_serve_every_batch_shape(arch, tokenizer):
+    stock = make(arch, tokenizer)
+    batch = batch_for(stock, tokenizer)
+    assert_same(ours(stock, batch, compiled=True), theirs(stock, batch))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for lengths in ((40, 9), (100, 100, 33)):
+            ours(stock, batch_for(stock, tokenizer, lengths), compiled=True)
+
+
+@pytest.mark.parametrize("arch", ["roberta", "gpt2"])
+def test_a_sample_of_the_whole_vocabulary_gives_the_stock_loss(arch, tokenizer):
+    stock = make(arch, tokenizer)
+    batch, sampler = batch_for(stock, tokenizer), VocabularySampler(np.ones(len(tokenizer)))
+    assert_same(ours(stock, batch, sample=sampler.sample(0.5)), theirs(stock, batch))
+
+
+def test_a_smaller_sample_is_right_on_average(tokenizer):
+    stock = make("roberta", tokenizer)
+    batch, sampler = batch_for(stock, tokenizer, (40,)), VocabularySampler.of(10**4 // np.arange(1, 301), 120)
+    samples = [sampler.sample(offset) for offset in np.arange(0.01, 1, 0.02)]
+    assert {len(sample.ids) for sample in samples} == {120} and sampler.chances[0] == 1
+    chosen = np.bincount(np.concatenate([sample.ids for sample in samples])) / len(samples)
+    assert chosen == pytest.approx(sampler.chances, abs=0.021)
+    losses = [float(ours(stock, batch, sample=sample)[0]) for sample in samples]
+    assert np.mean(losses) == pytest.approx(float(theirs(stock, batch)[0]), abs=0.02)
+
+
+def test_another_architecture_runs_padded(tokenizer):
+    sizes = {"dim": 32, "n_layers": 2, "n_heads": 2, "hidden_dim": 48, "dropout": 0, "attention_dropout": 0}
+    stock = loading.new_model(transformers.DistilBertConfig(vocab_size=len(tokenizer), pad_token_id=1, **sizes))
+    batch = batch_for(stock, tokenizer)
+    assert LanguageModel(stock).architecture is None
+    assert_same(ours(stock, batch), theirs(stock, batch))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_an_exported_model_gives_the_same_logits_in_stock_transformers(arch, tokenizer, tmp_path):
+    stock = make(arch, tokenizer).eval()
+    write_model(tmp_path, loading.blank_model(stock.config), dict(stock.named_parameters()), tokenizer)
+    auto = transformers.AutoModelForCausalLM if arch == "gpt2" else transformers.AutoModelForMaskedLM
+    loaded, report = auto.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    batch = batch_for(stock, tokenizer, (512,))
+    with torch.no_grad():
+        loss, guesses = LanguageModel(stock)(batch, guess=True)
+        logits = loaded(torch.tensor(batch.ids)[None]).logits[0, batch.predicted]
+    assert torch.equal(guesses, logits.argmax(-1))
+    assert_same(loss / len(guesses), F.cross_entropy(logits, torch.tensor(batch.targets)))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_first_weights_are_drawn_as_the_stock_class_draws_them(arch, tokenizer):
+    config = loading.new_config(Flags(arch=arch, num_layers=3, num_heads=4, h_dim=128, ff_dim=128), tokenizer)
+    drawn, stock = dict(first_weights(config, seed=1)), dict(loading.new_model(config).named_parameters())
+    assert drawn.keys() == stock.keys()
+    for name, weight in stock.items():
+        assert float(drawn[name].square().mean().sqrt()) == pytest.approx(
+            weight.square().mean().sqrt().item(), rel=0.25
+        )
+    assert_same(dict(first_weights(config, seed=1)), drawn, tolerance=0)
+    assert not torch.equal(next(first_weights(config, seed=2))[1], next(iter(drawn.values())))
+
+
+def test_a_batch_with_nothing_to_predict_adds_nothing(tokenizer):
+    stock, nothing = make("roberta", tokenizer), np.empty(0, np.int64)
+    loss, gradients = loss_and_gradients(stock, LanguageModel(stock)(Batch(nothing, nothing, nothing, nothing)))
+    assert loss == 0 and not any(gradient.any() for gradient in gradients.values())
+
+
+def test_a_kernel_that_fails_its_check_is_not_used(tokenizer, monkeypatch, log):
+    """On a CPU torch's own variable-length kernel raises, as on a card that it doesn't suit."""
+    check = (make("roberta", tokenizer).config, torch.device("cpu"), torch.float32)
+    monkeypatch.setattr(attention.varlen, "applies", lambda *arguments: True)
+    assert not kernel_check.trusts_fast_kernel(*check)
+    assert "failed" in log[-1] and "bucketed" in log[-1]
+    monkeypatch.setattr(attention.varlen, "attend", attention.buckets.attend)
+    assert kernel_check.trusts_fast_kernel(*check)
+    monkeypatch.setattr(
+        attention.varlen, "attend", lambda *x: attention.buckets.attend(*x[:4], replace(x[4], window=None))
+    )
+    assert not kernel_check.trusts_fast_kernel(*check)
+    assert "differs" in log[-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arch", ARCHS)
+def test_on_a_gpu(arch, tokenizer):
+    stock = make(arch, tokenizer, device="cuda")
+    batch = batch_for(stock, tokenizer)
+    assert_same(ours(stock, batch), theirs(stock, batch), 1e-4)
+    if attention.varlen.applies(stock.device, torch.bfloat16, 8):
+        assert kernel_check.trusts_fast_kernel(stock.config, stock.device, torch.bfloat16)
+        assert_same(ours(stock.bfloat16(), batch, fast_kernel=True), theirs(stock, batch), 0.05)
