@@ -46,7 +46,7 @@ def compare(*models: str | os.PathLike[str], **flags: Any) -> list[dict[str, Any
     """
     settings = with_absolute_paths(parse_values(COMPARE_FLAGS, flags))
     own = _ComparisonFlags(**{name: settings.pop(name) for name in specs_of(_ComparisonFlags) if name in settings})
-    names = list(map(os.fspath, models))
+    names = [os.fspath(model) for model in models]
     if not names:
         raise UsageError("MODEL is missing; give one or more runs, model folders or hub names to compare")
     if placement().size > 1 and not own.checkpoint_dir:

@@ -30,8 +30,15 @@ def finetune(model: str | os.PathLike[str] | None = None, **flags: Any) -> dict[
         # Bad rows are refused before torch is imported. A finished run needs none.
         data = None if intent.is_resume else read_labelled(settings)
 
+        import torch
+
         from pretrain.downstream.task import SCORES_FILE, Finetuning
         from pretrain.training.job import run_job
+
+        # Steps are short, so on a GPU most of the time would go into moving gradients to the host.
+        if torch.cuda.is_available() and not intent.is_resume and "ds_config" not in intent.given:
+            intent = read_intent(values | {"ds_config": "zero1"}, FinetuneFlags)
+            settings = _checked(intent)
 
         def make_task(resumed: RunDirectory | None) -> Finetuning:
             return Finetuning(settings, intent.given, data or read_labelled(settings), resumed)

@@ -14,7 +14,8 @@ _USUAL_RATE, _USUAL_WIDTH, _HIGHEST_RATE = 5e-5, 768, 1e-3
 @dataclass(frozen=True)
 class FinetuneFlags(Flags):
     task: Literal["classification", "tagging"] | None = flag(None, "A label for each row, or for each word.")
-    dataset: str = flag("sample", "Labelled rows: file, folder, glob or hub name. Required.", resume=_BY_CONTENT)
+    dataset: str = flag(None, "Labelled rows: file, folder, glob or hub name.", resume=_BY_CONTENT)
+    dataset_config: str | None = flag(None, "Configuration of a hub data set.", resume=_BY_CONTENT)
     text_pair_column: str | None = flag(None, "Column of a pair's second text.", resume=_BY_CONTENT)
     label_column: str | None = flag(None, "Column of the label or tags; found if unambiguous.", resume=_BY_CONTENT)
     validation_dataset: str | None = flag(None, "Rows to score on; else the data's own split.", resume=_BY_CONTENT)
@@ -33,7 +34,9 @@ class FinetuneFlags(Flags):
     dropout: float = flag(0.1, "If not given, the model's own.", below_one())
     eval_every: int | None = flag(None, "Steps between validations; else an epoch.", at_least(1), _FREE)
     keep_checkpoints: int = flag(1, "How many of the newest checkpoints to keep; 0 keeps all.", at_least(0), _FREE)
-    ds_config: str = flag("zero1", "A name from ds_configs/, or a DeepSpeed config file.", resume=_FREE)
+    ds_config: str = flag(
+        "zero1_offload", "A name from ds_configs/, or a file; if not given, zero1 on GPUs.", resume=_FREE
+    )
 
 
 def usual_rate(width: int) -> float:

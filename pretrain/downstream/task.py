@@ -112,7 +112,7 @@ class Finetuning(Task):
         columns = f" in {' and '.join(map(repr, data.text_columns))}" if data.text_columns else ""
         return (
             f"{len(data.training):,} {'sentences' if self._is_tagging else 'rows'}{columns}, {len(data.labels):,} "
-            f"labels, {epochs:.3g} epochs; {len(data.validation):,} to validate on"
+            f"labels, {epochs:.3g} epoch(s); {len(data.validation):,} to validate on"
         )
 
     def validate(self, model: Any, split: Split, ranks: Ranks) -> Scores:

@@ -72,6 +72,7 @@ def test_each_kind_of_run_names_its_own_command(classifier, settings, tmp_path):
     assert sum(scores["support"] for scores in result["labels"].values()) in (10, 11)
 
 
+@pytest.mark.full
 def test_a_runs_hparams_repeat_it(tagger, tmp_path):
     again = finetune(config=Path(tagger["run"], "hparams.json"), checkpoint_dir=tmp_path)
     jobs.assert_same_run(again["run"], tagger["run"])

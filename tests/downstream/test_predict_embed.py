@@ -9,7 +9,8 @@ import transformers
 from pretrain import UsageError, embed, finetune, predict
 from pretrain.downstream.scores import tagging_scores
 
-KINDS = ["bert", "roberta", "modernbert", "modernbert-mean", "gpt2", "distilbert", "electra"]
+KINDS = ["bert", "roberta", "modernbert", "gpt2", "distilbert"]
+RARER_KINDS = [pytest.param(kind, marks=pytest.mark.full) for kind in ("modernbert-mean", "electra")]
 TEXTS = ["we saw the incomprehensibly old cat near a very old dog", "", "rome", "a soup", "we like\u2028rice"]
 
 
@@ -29,7 +30,7 @@ def texts(tmp_path):
     return tmp_path / "texts.txt"
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS + RARER_KINDS)
 def test_pairs_get_the_stock_pipelines_probabilities(encoder, settings, tmp_path, kind):
     pairs = [(TEXTS[0], "a dog"), ("rome", "we like oslo"), ("a soup", "rice"), (TEXTS[0] * 9, "cat")]
     rows = [(*pair, label) for pair, label in zip(pairs, "xyxy", strict=True)]
@@ -47,7 +48,7 @@ def test_pairs_get_the_stock_pipelines_probabilities(encoder, settings, tmp_path
         predict(result["run"], dataset=write_table(table, ["ask"], ["a"]), output=tmp_path / "out.jsonl")
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "modernbert", "gpt2", "distilbert"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_words_get_the_stock_models_tags(encoder, tmp_path, texts, kind):
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder(kind))
     model = transformers.AutoModelForTokenClassification.from_pretrained(encoder(kind), num_labels=4)
@@ -88,7 +89,7 @@ def test_rows_keep_their_places_over_chunks(classifier, tmp_path):
     np.testing.assert_allclose(vectors, np.tile(vectors[:3], (400, 1)), atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "modernbert-mean"])
+@pytest.mark.parametrize("kind", KINDS + RARER_KINDS)
 def test_vectors_are_the_stock_models(encoder, texts, tmp_path, kind):
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder(kind))
     encoded = tokenizer(TEXTS, padding=True, return_tensors="pt")
