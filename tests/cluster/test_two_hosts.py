@@ -2,12 +2,13 @@ import json
 import shutil
 import signal
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests import jobs
-from tests.launch.background import ENDLESS, LAUNCH, STEADY, is_alive, last_step, ranks_under
+from tests.launch.background import ENDLESS, LAUNCH, STEADY, is_alive, last_step, ranks_under, wait_until
 
 pytestmark = pytest.mark.full
 SCRIPT = LAUNCH / "multi_node.sh"
@@ -126,6 +127,18 @@ def test_one_command_trains_and_stops_over_ssh(hosts, ssh_config, tmp_path):
     psutil.Process(job.process.pid).children()[0].send_signal(signal.SIGINT)
     assert "Stopped on request (SIGINT)" in job.ends_with(130)
     assert not any(map(is_alive, ranks))
+
+
+def test_a_lost_ssh_connection_stops_the_run_with_a_checkpoint(hosts, hostfile, ssh_config, tmp_path):
+    flags = jobs.words(jobs.tiny(tmp_path, **ENDLESS))
+    run, job = tmp_path / "run", hosts[0].start(SCRIPT, "--hostfile", hostfile, "--ssh_config", ssh_config, *flags)
+    job.reach(run, 2)
+    for process in psutil.Process(job.process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.name() == "ssh":
+                process.terminate()
+    wait_until(lambda: "Stopped on request (SIGTERM)" in (run / "train.log").read_text(), 60)
+    assert (run / "latest").read_text().strip() == f"global_step{last_step(run)}"
 
 
 def test_a_machine_that_ssh_cannot_reach_ends_the_others(hosts, hostfile, ssh_config, tmp_path):
