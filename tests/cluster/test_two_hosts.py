@@ -23,7 +23,7 @@ def hostfile(tmp_path):
 @pytest.fixture
 def start(hosts, hostfile):
     def on(number, flags):
-        place = ["--no_ssh", "--node_rank", number, "--master_addr", "alpha"]
+        place = ["--no_ssh", "--node_rank", number]
         return hosts[number].start(SCRIPT, "--hostfile", hostfile, *place, *jobs.words(flags))
 
     return on
