@@ -6,6 +6,7 @@ import tempfile
 import time
 from itertools import count, islice
 from pathlib import Path
+from typing import Any
 
 import fire
 
@@ -70,7 +71,7 @@ def compare(text: str, megabytes: int = 100) -> None:
             ]
             table.append([f"datasets.map with {way}", small.stem, f"{measure(command).seconds:.1f}", "", ""])
         for corpus in (small, large):
-            flags = {"dataset": corpus, "tokenizer": TOKENIZER, "cache_dir": Path(folder, "cache")}
+            flags: dict[str, Any] = {"dataset": corpus, "tokenizer": TOKENIZER, "cache_dir": Path(folder, "cache")}
             prepared = measure([*PRETRAIN, "prepare"], **flags)
             start = min(
                 trained(**flags, num_iterations=1, eval_every=0, model_size="tiny")[1].seconds for _ in range(2)

@@ -28,7 +28,7 @@ _DROPS = {
     "batch_size": ("tokens_per_batch",),
     "tokens_per_batch": ("batch_size", "global_batch_size"),
     "gradient_accumulation_steps": ("global_batch_size",),
-    "global_batch_size": ("gradient_accumulation_steps",),
+    "global_batch_size": ("gradient_accumulation_steps", "tokens_per_batch"),
 }
 
 # In an hparams.json, the flags on the right only echo what the one on the left decided.
@@ -60,6 +60,9 @@ class Request:
         if values.get("train_minutes"):
             values.setdefault("num_iterations", None)
             values.setdefault("lr_schedule", "wsd")
+        if values.get("tokens_per_batch") and "tokens_per_batch" not in self.typed:
+            # A recipe's budget must hold the user's longest sequence.
+            values["tokens_per_batch"] = max(values["tokens_per_batch"], values.get("max_seq_length", 0))
         return self.flags_class(**values)
 
     def with_values(self, values: dict[str, Any]) -> "Request":

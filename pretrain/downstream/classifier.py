@@ -11,6 +11,7 @@ from torch import Tensor
 from pretrain.batch import Batch
 from pretrain.model.packed_model import PackedModel
 from pretrain.model.packing import Packed
+from pretrain.model.rounding import rounded
 
 
 class Classifier(PackedModel):
@@ -31,7 +32,7 @@ class Classifier(PackedModel):
         if self.architecture is None:
             inputs, places = padded(packed, stock.config)
             return stock(**inputs).logits.flatten(0, 1).index_select(0, packed.send(places[packed.batch.predicted]))
-        hidden = self.architecture.encode(stock, packed)
+        hidden = self._states(packed)
         is_modern = self.architecture.name == "modernbert"
         return stock.classifier(stock.drop(stock.head(hidden)) if is_modern else stock.dropout(hidden))
 
@@ -56,9 +57,8 @@ class Classifier(PackedModel):
 
     def _states(self, packed: Packed, places: np.ndarray | None = None) -> Tensor:
         assert self.architecture
-        if places is not None:
-            packed = self.pack(replace(packed.batch, predicted=places))
-        return self.architecture.encode(self.stock, packed)
+        batch = packed.batch if places is None else replace(packed.batch, predicted=places)
+        return self.architecture.encode(self.stock, self.pack(rounded(batch)))[: len(batch.predicted)]
 
 
 def means(states: Tensor, packed: Packed) -> Tensor:

@@ -148,7 +148,7 @@ class RunDirectory:
 
     def read_facts(self) -> Facts:
         with self.reading("run.json") as values:
-            return Facts(**values | {"split": Split(**values["split"])})
+            return Facts(Split(**values.pop("split")), **values)
 
     def write_facts(self, facts: Facts) -> None:
         files.write_json(self.path / "run.json", asdict(facts))

@@ -16,6 +16,7 @@ from pretrain.model.architectures.roberta import ARCHITECTURE, roberta_config
 from pretrain.model.language_model import summed_loss
 from pretrain.model.loading import with_dropout
 from pretrain.model.packing import Packed
+from pretrain.model.rounding import rounded
 
 _ROBERTA_TOKENS = {"vocab_size": 50265, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
 
@@ -30,7 +31,7 @@ class RobertaMLMModel(RobertaForMaskedLM):
         predicted, lengths = np.flatnonzero(labels != self.config.pad_token_id), is_real.sum(1)
         if not len(predicted):
             return torch.stack([weight.sum() for weight in self.parameters()]).sum() * 0
-        packed = Packed(Batch(ids, lengths[lengths > 0], predicted, labels[predicted]), self.device)
+        packed = Packed(rounded(Batch(ids, lengths[lengths > 0], predicted, labels[predicted])), self.device)
         return summed_loss(self, ARCHITECTURE, packed) / len(predicted)
 
 

@@ -4,7 +4,7 @@ import functools
 import importlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -73,7 +73,7 @@ def architecture_of(config: "PreTrainedConfig") -> Architecture | None:
     return next((x for x in map(architecture_named, architecture_names()) if x.can_run(config)), None)
 
 
-def token_settings(tokenizer: "PreTrainedTokenizerBase") -> dict[str, int | None]:
+def token_settings(tokenizer: "PreTrainedTokenizerBase") -> dict[str, Any]:
     """The entries of a config that follow from the tokenizer."""
     start, end = tokenizer.bos_token_id, tokenizer.eos_token_id
     return {

@@ -24,6 +24,9 @@ class MaskSource:
         draws = self._generator.random_raw(-(-count // 4)).view(np.int16)[:count]
         return torch.from_numpy((draws >= self._threshold).view(np.uint8)).view(tensor.shape).to(tensor.dtype)
 
+    def applied(self, tensor: Tensor) -> Tensor:
+        return self.like(tensor).mul_(tensor)
+
 
 def rate_of(module: nn.Module) -> float:
     """The rate in force in a stock dropout module; ModernBERT has an Identity where it is 0."""

@@ -12,6 +12,7 @@ from pretrain.model.architecture import Architecture
 from pretrain.model.head import summed_cross_entropy
 from pretrain.model.packed_model import PackedModel
 from pretrain.model.packing import Packed
+from pretrain.model.rounding import rounded
 from pretrain.model.sampled_loss import sampled_cross_entropy
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 class LanguageModel(PackedModel):
     def forward(self, batch: Batch, guess: bool = False) -> Tensor | tuple[Tensor, Tensor]:
         """The loss summed over the predicted tokens; with `guess`, the likeliest token at each of them too."""
-        packed = self.pack(batch)
+        packed = self.pack(rounded(batch) if self.architecture else batch)
         if not guess:
             return summed_loss(self.stock, self.architecture, packed) * bool(len(batch.predicted))
         scores = logits(self.stock, self.architecture, packed)[: len(batch.predicted)].float()

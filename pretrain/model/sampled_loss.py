@@ -36,13 +36,14 @@ def sampled_cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, packed: Packed, sample: Sample
 ) -> Tensor:
     """Summed. A sampled token stands for 1/chance of its kind, so the softmax's denominator is right on average."""
-    places = np.searchsorted(sample.ids, packed.batch.targets).clip(max=len(sample.ids) - 1)
-    also_sampled = np.flatnonzero(sample.ids[places] == packed.batch.targets)
-    ids = packed.send(np.concatenate([sample.ids, packed.batch.targets]))
+    targets = np.resize(packed.batch.targets, len(hidden))  # rows beyond the real ones are filler
+    places = np.searchsorted(sample.ids, targets).clip(max=len(sample.ids) - 1)
+    also_sampled = np.flatnonzero(sample.ids[places] == targets)
+    ids = packed.send(np.concatenate([sample.ids, targets]))
     sizes = [len(sample.ids), len(hidden)]
     sampled_rows, right_rows = weight.index_select(0, ids).split(sizes)
     sampled_bias, right_bias = (hidden.new_zeros(len(ids)) if bias is None else bias[ids]).float().split(sizes)
     right = (hidden.float() * right_rows).sum(-1) + right_bias
     others = F.linear(hidden, sampled_rows) + (sampled_bias + packed.send(sample.corrections))
     others[packed.send(also_sampled), packed.send(places[also_sampled])] = torch.finfo(others.dtype).min
-    return F.softplus(others.logsumexp(-1) - right).sum()
+    return F.softplus(others.logsumexp(-1) - right)[: len(packed.targets)].sum()

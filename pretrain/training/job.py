@@ -17,7 +17,7 @@ from pretrain.errors import PretrainError, RunStopped, UsageError
 from pretrain.experiment import provenance
 from pretrain.experiment.directory import Facts, RunDirectory
 from pretrain.model.loading import quiet_transformers
-from pretrain.training import agreement, checkpoints, hardware, origins, preparation, summary
+from pretrain.training import agreement, checkpoints, hardware, heap, origins, preparation, summary
 from pretrain.training.engine import Engine
 from pretrain.training.fitting import out_of_memory
 from pretrain.training.intent import Intent
@@ -178,7 +178,8 @@ class _Job:
         reporter = Reporter(run.path, engine, schedule, progress, ranks)
         loop, state = Loop(task, engine, facts.split, schedule, progress, ranks, reporter, stops), "failed"
         try:
-            stop_signal = loop.run()
+            with heap.keeping_freed_memory():
+                stop_signal = loop.run()
             state = "stopped" if stop_signal else "finished"
         except torch.OutOfMemoryError as error:
             raise out_of_memory(facts.split, flags.max_seq_length, progress.step) from error

@@ -30,7 +30,8 @@ def trusts_fast_kernel(config: Any, device: torch.device, dtype: torch.dtype) ->
 
 
 def _patterns(head_size: int) -> list[Pattern]:
-    return [Pattern(head_size**-0.5, **shape) for shape in ({}, {"window": 2}, {"causal": True})]  # type: ignore[arg-type]
+    scale = head_size**-0.5
+    return [Pattern(scale), Pattern(scale, window=2), Pattern(scale, causal=True)]
 
 
 def _mismatch(pattern: Pattern, heads: int, head_size: int, device: torch.device, dtype: torch.dtype) -> float:

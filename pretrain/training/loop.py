@@ -76,7 +76,7 @@ class Loop:
         upcoming = self._agree()
         while not is_finished(progress, self._schedule):
             upcoming = self._step(upcoming)
-            if progress.step % flags.log_every == 0:
+            if progress.step % flags.log_every == 0 or is_finished(progress, self._schedule):
                 self._reporter.log_training()
             if flags.validation_interval and progress.step % flags.validation_interval == 0:
                 self._validate()

@@ -1,6 +1,6 @@
 """All that a run must remember besides its tensors. It is saved with each checkpoint, as JSON."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -42,4 +42,4 @@ class Progress:
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "Progress":
-        return cls(**values | {"sums": Sums(**values["sums"])})
+        return replace(cls(**values), sums=Sums(**values["sums"]))

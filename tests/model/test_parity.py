@@ -86,7 +86,7 @@ def test_loss_and_gradients_equal_the_stock_class(arch, way, tokenizer, monkeypa
     if way == "buckets":
         monkeypatch.setattr(attention, "_suits_blocks", lambda *arguments: False)
     if way == "small chunks":
-        monkeypatch.setitem(head._ELEMENTS_PER_CHUNK, "cpu", 2000)
+        monkeypatch.setattr(head, "_ELEMENTS_PER_CHUNK", 2000)
     assert_same(ours(stock, batch, recompute=way == "recomputed"), theirs(stock, batch))
 
 

@@ -1,6 +1,6 @@
 """BERT: learned positions, and a norm after each sum."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import transformers
 from torch import Tensor
@@ -12,7 +12,7 @@ from pretrain.model.packing import Packed
 
 
 class Bert(Architecture):
-    model_types = ("bert",)
+    model_types: ClassVar[tuple[str, ...]] = ("bert",)
 
     def configure(self, shape: Shape, length: int, tokenizer: Any) -> Any:
         return transformers.BertConfig(**sizes(shape), **token_settings(tokenizer), max_position_embeddings=length)

@@ -1,0 +1,35 @@
+"""Rounding shapes to a few sizes.
+
+A CPU generates a bf16 kernel for each new matrix shape, which takes longer than the product, and any allocator
+reuses blocks of a few sizes best.
+"""
+
+import numpy as np
+
+from pretrain.batch import Batch
+
+_SMALLEST_STEP = 16
+_LONGEST_FILLER = 32
+
+
+def round_up(size: int, sizes_per_doubling: int) -> int:
+    step = max(_SMALLEST_STEP, 2 ** (size.bit_length() - 1) // sizes_per_doubling)
+    return -(-size // step) * step
+
+
+def rounded(batch: Batch) -> Batch:
+    """Add filler sequences, a few of whose tokens count as predicted. They come last, and have no targets."""
+    tokens, predicted = len(batch.ids), len(batch.predicted)
+    if not predicted:
+        return batch
+    extra_predicted = round_up(predicted, 16) - predicted
+    extra = round_up(tokens + extra_predicted, 16) - tokens
+    longest = min(_LONGEST_FILLER, int(batch.lengths.max()))
+    filler = np.zeros(extra, np.int64)
+    return Batch(
+        np.concatenate([batch.ids, filler]),
+        np.concatenate([batch.lengths, np.diff(np.arange(0, extra, longest), append=extra)]),
+        np.concatenate([batch.predicted, tokens + np.arange(extra_predicted)]),
+        batch.targets,
+        None if batch.types is None else np.concatenate([batch.types, filler]),
+    )
