@@ -28,6 +28,7 @@ def first_weights(
         smoothed = token_counts + 0.5
         model.get_output_embeddings().bias.data.copy_(torch.from_numpy(np.log(smoothed / smoothed.sum())))
     yield from ((name, weight.data) for name, weight in model.named_parameters())
+    model.to("meta")
     for number, layer in enumerate(layers):
         layer.to_empty(device="cpu").apply(model._init_weights)
         yield from ((name, weight.data) for name, weight in layer.named_parameters(f"{prefix}.{number}"))

@@ -22,8 +22,8 @@ def rounded(batch: Batch) -> Batch:
     tokens, predicted = len(batch.ids), len(batch.predicted)
     if not predicted:
         return batch
-    extra_predicted = round_up(predicted, 16) - predicted
-    extra = round_up(tokens + extra_predicted, 16) - tokens
+    extra_predicted = round_up(predicted, 8) - predicted
+    extra = round_up(tokens + extra_predicted, 8) - tokens
     longest = min(_LONGEST_FILLER, int(batch.lengths.max()))
     filler = np.zeros(extra, np.int64)
     return Batch(

@@ -40,6 +40,7 @@ class FlatGradients:
             # DeepSpeed copies the new weights into this buffer and from there into the model.
             partition = zero.parallel_partitioned_bit16_groups[number][self._rank]
             zero.param_buffer_of_bit16_for_cpu_offload_groups[number] = partition
+        zero.offload_gradient_dict.clear()  # its views would keep the replaced buffers alive
         zero.temp_grad_buffer_for_cpu_offload = zero.temp_grad_buffer_for_gpu_offload = None
         self._unwritten = set(self._places)
         self._factor = 1.0

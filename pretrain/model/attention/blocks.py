@@ -14,7 +14,7 @@ from pretrain.model.packing import Packed
 from pretrain.model.rounding import round_up
 
 _QUERIES_PER_BLOCK = 128
-_SIZES_PER_DOUBLING = 8
+_SIZES_PER_DOUBLING = 4
 
 
 @dataclass(frozen=True)
