@@ -21,7 +21,7 @@ $(READY): setup.py constraints.txt
 
 train: $(READY) ## Pretrain a small model into runs/, with no network; FLAGS="..." adds flags
 	launch/single_node.sh --checkpoint_dir runs --recipe fast --dataset sample --new_tokenizer bpe --vocab_size 4096 \
-		--model_size tiny --max_seq_length 128 --batch_size 32 --train_minutes 1.5 --log_every 100 $(FLAGS)
+		--model_size tiny --train_minutes 1.5 --log_every 100 $(FLAGS)
 
 test: $(READY) ## Run one test of each kind
 	"$(BIN)/pytest" -n 2 --dist loadfile -m 'not full'
@@ -42,6 +42,7 @@ lint: $(READY) ## Check style and types
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
+	"$(BIN)/shellcheck" --external-sources launch/*.sh launch/*.sbatch .ci/run
 
 format: $(READY) ## Mend the style
 	"$(BIN)/ruff" check --fix --select I .

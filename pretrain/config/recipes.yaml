@@ -7,12 +7,24 @@ fast:
       mask_prob: 0.3
       frequency_bias: true
       attention_window: 2
-      lr: 1.0e-3
+      sampled_vocabulary: 4096
+      tokens_per_batch: 2048
+      optimizer: muon
+      lr: 2.0e-3
       lr_schedule: wsd
       warmup: 0.06
       decay_fraction: 0.4
       adam_beta2: 0.98
-    base: {lr: 5.0e-4}
-    large: {lr: 3.0e-4}
+      weight_decay: 0.01
+    small: {lr: 1.5e-3, tokens_per_batch: 4096}
+    # From here on the layers outweigh the vocabulary, so sampling it gains little.
+    base: {lr: 8.0e-4, tokens_per_batch: 8192, sampled_vocabulary: null}
+    large: {lr: 5.0e-4, tokens_per_batch: 8192, gradient_accumulation_steps: 2, sampled_vocabulary: null}
+  # A norm after each sum needs a lower rate.
+  roberta: &norm_after
+    flags: {optimizer: adam, lr: 5.0e-4}
+    base: {lr: 2.0e-4}
+    large: {lr: 1.0e-4}
+  bert: *norm_after
   gpt2:
     flags: {frequency_bias: false, attention_window: null}

@@ -1,6 +1,7 @@
 """What this machine can do, and settings that get the most from it."""
 
 import os
+import platform
 import resource
 import sys
 import time
@@ -13,6 +14,7 @@ import torch
 from loguru import logger
 
 from pretrain.errors import UsageError
+from pretrain.training.ranks import Ranks
 
 TORCH_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _MATMUL_SECONDS = 0.005
@@ -54,15 +56,19 @@ def device_name(device: torch.device) -> str:
 
 
 @contextmanager
-def tuned(device: torch.device, local_size: int) -> Iterator[None]:
+def tuned(ranks: Ranks) -> Iterator[None]:
     """Share out the cores and allow TF32. The caller gets its own settings and random state back."""
+    device, local_size = ranks.device, ranks.local_size
+    own = allowed_cores()
+    sharers = sum(host == platform.node() and bool(cores & own) for host, cores in ranks.gather((platform.node(), own)))
     threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
     # torchrun sets one thread for all by itself, which is no wish of the user's.
     is_users = "OMP_NUM_THREADS" in os.environ and not (
         os.environ["OMP_NUM_THREADS"] == "1" and "TORCHELASTIC_RUN_ID" in os.environ and local_size > 1
     )
     if not is_users:
-        torch.set_num_threads(_own_cores(local_size) if local_size > 1 else min(threads, _own_cores(1)))
+        share = threads_for(len(own), sharers, local_size)
+        torch.set_num_threads(share if local_size > 1 else min(threads, share))
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")
     try:
@@ -73,12 +79,14 @@ def tuned(device: torch.device, local_size: int) -> Iterator[None]:
         torch.set_float32_matmul_precision(precision)
 
 
-def _own_cores(local_size: int) -> int:
-    """A launcher may have bound each rank to its own cores already, and a container may have a quota."""
-    machine = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    cores = min(allowed, psutil.cpu_count(logical=False) or machine) if allowed > 2 else allowed
-    return max(1, min(cores, _cpu_quota() or cores) // local_size)
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def threads_for(cores: int, sharers: int, local_size: int) -> int:
+    """A launcher may have bound ranks to cores of their own, so that only `sharers` compete for these."""
+    machine = psutil.cpu_count(logical=False) or cores
+    return max(1, min(cores // sharers, min(machine, _cpu_quota() or machine) // local_size))
 
 
 def _cpu_quota() -> int | None:

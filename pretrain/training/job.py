@@ -41,7 +41,7 @@ def run_job(intent: Intent, make_task: TaskMaker, place: Placement, log: RunLog)
     timeout = timedelta(minutes=intent.flags.timeout_minutes)
     with (
         joined(place, timeout) as ranks,
-        hardware.tuned(ranks.device, ranks.local_size),
+        hardware.tuned(ranks),
         quiet_transformers(),
         _watched(ranks, timeout, log),
         ExitStack() as held,

@@ -52,7 +52,7 @@ def describe_resume(progress: Progress, before: Schedule, now: Schedule) -> None
 def ways_on(run: Path, ranks: Ranks, is_finished: bool) -> str:
     command = RunDirectory(run).command()
     module, more = ("pretrain.train", "num_iterations") if command == "train" else (f"pretrain {command}", "epochs")
-    launcher = f"pretrain {command}" if ranks.size == 1 else f"deepspeed --module {module}"
+    launcher = f"pretrain {command}" if ranks.size == 1 else "your launch command, with"
     if 1 < ranks.size == ranks.local_size:
         launcher = f"deepspeed --num_gpus {ranks.size} --module {module}"
     resume = f"{launcher} --load_checkpoint_dir {shlex.quote(str(run))}"

@@ -213,6 +213,14 @@ def test_precisions(log):
     assert not log and hardware.choose_dtype("bf16", ["fp32"], cpu) == "bf16" and "emulates" in log[0]
 
 
+def test_ranks_share_out_the_cores(monkeypatch):
+    monkeypatch.setattr(hardware.psutil, "cpu_count", lambda logical: 32)
+    monkeypatch.setattr(hardware, "_cpu_quota", lambda: None)
+    assert hardware.threads_for(cores=64, sharers=4, local_size=4) == 8
+    assert hardware.threads_for(cores=6, sharers=1, local_size=4) == 6
+    assert hardware.threads_for(cores=2, sharers=4, local_size=4) == 1
+
+
 def test_training_leaves_the_callers_process_as_it_was(tmp_path):
     torch = hardware.torch
 
