@@ -12,10 +12,8 @@ help: ## List these targets
 
 install: $(READY) ## Make the environment, with the tested versions
 
-# torch comes first, because DeepSpeed looks for it while it is built.
 $(READY): setup.py constraints.txt
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/python" -m pip install --quiet $$(grep '^torch==' constraints.txt)
 	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch "$@"
 

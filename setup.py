@@ -32,7 +32,7 @@ setup(
     package_dir={"pretrain.ds_configs": "ds_configs"},
     package_data={"pretrain.config": ["*.yaml"], "pretrain.ds_configs": ["*.json"]},
     install_requires=[
-        "torch>=2.13,<2.15",
+        "torch>=2.13,<2.14",
         # Checkpoints and resuming read the optimizers' internal layout, which a minor release may change.
         "deepspeed>=0.20.3,<0.21",
         "transformers>=5.27,<6",

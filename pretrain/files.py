@@ -5,6 +5,7 @@ import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -57,12 +58,24 @@ def read_json(path: Path) -> Any:
 
 
 @contextmanager
+def plain_os_errors() -> Iterator[None]:
+    """safetensors and tokenizers report a full disk as errors of their own, with Rust's wording."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or not (found := re.search(r"\(os error (\d+)\)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+
+
+@contextmanager
 def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder to fill. It takes the place of `folder` only if the block succeeds."""
     partial = partial_beside(folder)
     partial.mkdir(parents=True)
     try:
-        yield partial
+        with plain_os_errors():
+            yield partial
         sync_tree(partial)
         if not folder.exists():
             partial.rename(folder)

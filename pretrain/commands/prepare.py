@@ -12,7 +12,9 @@ def prepare(**values: Any) -> None:
     from pretrain.data.cache import length_percentiles
     from pretrain.data.order import Order
     from pretrain.data.pipeline import load_data
+    from pretrain.data.sequences import Frame
     from pretrain.data.sources import open_corpora, tokenizer_for
+    from pretrain.data.tokenization import Vocabulary
 
     request = read_request(values)
     flags = request.flags()
@@ -34,15 +36,20 @@ def prepare(**values: Any) -> None:
     data = load_data(flags, corpora, tokenizer, is_causal, cache)
     assert isinstance(data.supply, Order)
 
+    frame = Frame.of(Vocabulary.of(tokenizer), flags.max_seq_length, is_causal)
+    sizes = [frame.count(source.summary["lengths"], flags.concatenate) for source in data.sources]
+
     def total(name: str) -> int:
         return sum(source.summary[name] for source in data.sources)
 
     print_json(
         {
             "documents": total("documents"),
-            "sequences": data.supply.sequences,
-            "tokens": data.supply.tokens,
+            "sequences": sum(sequences for sequences, _ in sizes),
+            "tokens": sum(tokens for _, tokens in sizes),
             "text_tokens": total("text_tokens"),
+            "training_sequences": data.supply.sequences,
+            "training_tokens": data.supply.tokens,
             "validation_documents": data.validation.documents if data.validation else 0,
             "length_percentiles": length_percentiles(data.sources),
             "unknown_share": total("unknown_tokens") / total("text_tokens"),

@@ -75,6 +75,14 @@ class Frame:
     def room(self) -> int:
         return self.max_length - self.specials
 
+    def count(self, lengths: list[tuple[int, int]], concatenate: bool) -> tuple[int, int]:
+        """The sequences and tokens that documents make, given how many there are of each length."""
+        sizes = [(length + self.keeps_separator, count) for length, count in lengths]
+        if concatenate:
+            sizes = [(sum((length + 1) * count for length, count in lengths) - (not self.keeps_separator), 1)]
+        sequences = sum(-(-size // self.room) * count for size, count in sizes)
+        return sequences, sum(size * count for size, count in sizes) + sequences * self.specials
+
     def around(self, text: np.ndarray, sizes: np.ndarray, keys: np.ndarray, words: np.ndarray | None) -> Sequences:
         lengths = sizes + self.specials
         starts = starts_of(lengths)

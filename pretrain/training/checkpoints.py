@@ -37,7 +37,8 @@ def read_progress(folder: Path) -> Progress:
 @contextmanager
 def writing(what: str, run: Path) -> Iterator[None]:
     try:
-        yield
+        with files.plain_os_errors():
+            yield
     except OSError as error:
         raise RunFailed(
             f"{what} can't be written to {run}: {error.strerror or error}. Earlier checkpoints are whole; make room "

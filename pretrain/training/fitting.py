@@ -11,7 +11,8 @@ from pretrain.training.engine import Engine
 from pretrain.training.ranks import Ranks
 from pretrain.training.task import Task
 
-_SAVE_MEMORY = "--gradient_checkpointing, a higher ZeRO stage such as --ds_config zero3_offload, or more GPUs"
+_SHARE_OUT = "a higher ZeRO stage such as --ds_config zero3_offload, more GPUs, or a smaller model"
+_SAVE_MEMORY = f"--gradient_checkpointing, {_SHARE_OUT}"
 
 
 def tries_first(device: torch.device) -> bool:
@@ -22,7 +23,12 @@ def tries_first(device: torch.device) -> bool:
 def fitting_engine(make: Callable[[Split], Engine], task: Task, split: Split, ranks: Ranks) -> tuple[Engine, Split]:
     """An engine whose weights are yet to be loaded, and its split. Each step's data is the same at any split."""
     while True:
-        engine = make(split)
+        try:
+            engine = make(split)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise _own_failure(f"The model and its optimizer are out of memory; try {_SHARE_OUT}") from error
         if not tries_first(ranks.device) or all(ranks.gather(_fits(engine, task, split))):
             return engine, split
         engine.close()
@@ -48,6 +54,14 @@ def _fits(engine: Engine, task: Task, split: Split) -> bool:
 def out_of_memory(split: Split, max_seq_length: int, step: int) -> RunFailed:
     smaller = split.smaller(max_seq_length)
     remedy = f"{smaller.as_flags()}, which keeps each step's data" if smaller else _SAVE_MEMORY
-    failure = RunFailed(f"Out of memory at step {step}; resume with {remedy}")
+    return _own_failure(f"Out of memory at step {step}; resume with {remedy}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def _own_failure(message: str) -> RunFailed:
+    failure = RunFailed(message)
     failure.is_shared = False
     return failure

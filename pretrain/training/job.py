@@ -8,7 +8,6 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-import torch
 from loguru import logger
 
 from pretrain import files
@@ -19,7 +18,7 @@ from pretrain.experiment.directory import Facts, RunDirectory
 from pretrain.model.loading import quiet_transformers
 from pretrain.training import agreement, checkpoints, hardware, heap, origins, preparation, summary
 from pretrain.training.engine import Engine
-from pretrain.training.fitting import out_of_memory
+from pretrain.training.fitting import is_out_of_memory, out_of_memory
 from pretrain.training.intent import Intent
 from pretrain.training.logs import RunLog
 from pretrain.training.loop import Loop, is_finished
@@ -181,7 +180,9 @@ class _Job:
             with heap.keeping_freed_memory():
                 stop_signal = loop.run()
             state = "stopped" if stop_signal else "finished"
-        except torch.OutOfMemoryError as error:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise out_of_memory(facts.split, flags.max_seq_length, progress.step) from error
         except UsageError as error:  # streamed text is read, and found broken, by one rank alone
             error.is_shared, error.exit_code = False, 1

@@ -119,3 +119,13 @@ def test_doctor(tmp_path, capsys, monkeypatch):
     report = capsys.readouterr().out
     assert "ok      training step" in report and "warning hub" in report and "--new_tokenizer bpe" in report
     assert f"torch {torch.__version__}" in report and "choose another path" in report
+
+
+@pytest.mark.parametrize("flags", [{}, {"concatenate": True}, {"arch": "gpt2"}, {"arch": "gpt2", "concatenate": True}])
+def test_prepare_counts_held_out_documents_too(flags, capsys):
+    data = {"dataset": "sample", "new_tokenizer": "bpe", "vocab_size": 400, "max_seq_length": 48, **flags}
+    for fraction in (0, 0.05):
+        prepare(**data, validation_fraction=fraction)
+    whole, split = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (whole["training_sequences"], whole["training_tokens"]) == (split["sequences"], split["tokens"])
+    assert split["training_tokens"] < split["tokens"] and split["validation_documents"] > 0

@@ -170,3 +170,11 @@ def test_a_build_is_kept_for_its_own_kind_of_cpu(monkeypatch, tmp_path):
     (tmp_path / "cpuinfo").write_text("model name: Another\nflags: sse2\n")
     monkeypatch.setattr(cpu_adam, "_CPUINFO", tmp_path / "cpuinfo")
     assert cpu_adam.build_folder() != own
+
+
+def test_a_failed_write_of_the_model_is_a_plain_message_too(tmp_path):
+    flags = tiny(tmp_path, eval_every=2, checkpoint_every=3, fault="tests.faults:files_limited_from_fourth_step")
+    code, message = run_case(flags)
+    assert code == 1 and "best/" in message and faults.FILE_TOO_LARGE in message
+    assert "for 2 steps" in (tmp_path / "run" / "best" / "README.md").read_text()
+    assert checkpoints.kept_steps(tmp_path / "run") == [3]
