@@ -1,5 +1,6 @@
 """What the user sees while waiting: log lines, and a bar on a terminal or plain lines elsewhere."""
 
+import os
 import sys
 import time
 from types import TracebackType
@@ -36,6 +37,8 @@ class Progress:
         self.has_bar = visible and sys.stderr.isatty()
         self._task, self._total, self._unit = task, total, "B" if in_bytes else ""
         self._last_line = time.monotonic()
+        # A terminal that reports no size, as in some containers, would get no bar at all.
+        is_sized = self.has_bar and min(os.get_terminal_size(sys.stderr.fileno())) > 0
         self._bar = tqdm(
             desc=task if len(task) < 40 else f"{task[:12]}...{task[-24:]}",
             total=total,
@@ -43,7 +46,9 @@ class Progress:
             unit=self._unit or "it",
             unit_scale=in_bytes,
             bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left" if total else None,
-            dynamic_ncols=True,
+            dynamic_ncols=is_sized,
+            ncols=None if is_sized else 100,
+            nrows=None if is_sized else 24,
             leave=False,
             disable=not self.has_bar,
         )

@@ -108,7 +108,7 @@ def test_a_terminal_gets_a_bar_and_the_printed_command_resumes(tmp_path):
     ours, theirs = pty.openpty()
     flags = tiny(tmp_path / "it's $HOME", num_iterations=40)
     command = [sys.executable, SCRIPT, *words(flags)]
-    process = subprocess.Popen(command, stderr=theirs, env=jobs.environment(TQDM_NROWS="20", COLUMNS="120"))
+    process = subprocess.Popen(command, stderr=theirs, env=jobs.environment())
     os.close(theirs)
     shown = b""
     with pytest.raises(OSError):  # a terminal's end of file

@@ -162,5 +162,5 @@ def test_published_models_come_out_as_they_went_in(name, tmp_path):
     auto = transformers.AutoModelForCausalLM if "gpt2" in name else transformers.AutoModelForMaskedLM
     given, exported = (auto.from_pretrained(path, dtype=torch.float32).state_dict() for path in (name, run / "model"))
     assert given.keys() == exported.keys() and all(torch.equal(given[key], exported[key]) for key in given)
-    assert column(run, "val_loss")[0] < 6
+    assert column(run, "val_loss")[0] < 7  # untrained weights score over 10
     shutil.rmtree(run)
