@@ -10,7 +10,7 @@ from typing import Any
 
 import fire
 
-from benchmarks.measuring import PRETRAIN, measure, print_table, trained
+from benchmarks.measuring import PRETRAIN, measure, print_table
 
 TOKENIZER = "roberta-base"
 
@@ -55,6 +55,14 @@ def pipeline(text: str, steps: int = 100) -> None:
     print(f"The pipeline alone: {tokens / (time.process_time() - began) / 1e6:.1f} million tokens a second on one core")
 
 
+def seconds_to_first_step(**flags: Any) -> float:
+    """From starting the process to its writing the first step's row."""
+    with tempfile.TemporaryDirectory() as folder:
+        began, quick = time.time(), {"num_iterations": 1, "eval_every": 0, "model_size": "tiny"}
+        measure([*PRETRAIN, "train"], checkpoint_dir=folder, run_name="run", **quick, **flags)
+        return Path(folder, "run", "metrics.jsonl").stat().st_mtime - began
+
+
 def compare(text: str, megabytes: int = 100) -> None:
     table = []
     with tempfile.TemporaryDirectory() as folder:
@@ -73,9 +81,7 @@ def compare(text: str, megabytes: int = 100) -> None:
         for corpus in (small, large):
             flags: dict[str, Any] = {"dataset": corpus, "tokenizer": TOKENIZER, "cache_dir": Path(folder, "cache")}
             prepared = measure([*PRETRAIN, "prepare"], **flags)
-            start = min(
-                trained(**flags, num_iterations=1, eval_every=0, model_size="tiny")[1].seconds for _ in range(2)
-            )
+            start = min(seconds_to_first_step(**flags) for _ in range(2))
             table.append(
                 [
                     "pretrain prepare",
@@ -85,7 +91,7 @@ def compare(text: str, megabytes: int = 100) -> None:
                     f"{start:.1f}",
                 ]
             )
-    print_table(["", "MB", "seconds", "peak GB, mapped files aside", "a one-step run afterwards, seconds"], table)
+    print_table(["", "MB", "seconds", "peak GB, mapped files aside", "seconds to the first step"], table)
     pipeline(text)
 
 

@@ -120,7 +120,7 @@ def with_file_values(request: Request, config: dict[str, Any]) -> Request:
                 f"--{flag} {show(given[flag])} contradicts --ds_config {name}, which asks for {show(value)} in its "
                 f'{key}; drop the flag, or write "auto" there'
             )
-    return request.with_values(given)
+    return request.with_values({flag: value for flag, value in given.items() if request.typed.get(flag) != value})
 
 
 def zero_stage(config: dict[str, Any]) -> int:

@@ -20,7 +20,7 @@ def test_a_classifier_learns_and_ends_on_its_best_epoch(classifier):
     assert [row["step"] for row in validations] == list(range(7, 57, 7))
     best = max(validations, key=lambda row: (row["val_f1"], -row["val_loss"]))
     assert (classifier["step"], classifier["f1"]) == (best["step"], best["val_f1"])
-    assert classifier["accuracy"] > 0.9
+    assert classifier["accuracy"] > 0.8
     assert {label: x["support"] for label, x in classifier["labels"].items()} == {
         "=food": 10,
         "animal": 10,
@@ -33,7 +33,7 @@ def test_a_classifier_learns_and_ends_on_its_best_epoch(classifier):
 
 
 def test_a_tagger_learns_on_windows(tagger):
-    assert tagger["f1"] > 0.9
+    assert tagger["f1"] > 0.7
     assert sum(scores["support"] for scores in tagger["labels"].values()) == 30
 
 

@@ -14,11 +14,21 @@ from tests.chaos import Job, chaos, last_step, send
 full = pytest.mark.full
 
 
-def training(folder, launcher):
-    job = Job(launcher, jobs.tiny(folder, num_iterations=10**6, checkpoint_every=10**6), folder / "output.log")
-    assert job.wait_until(lambda: last_step(folder / "run") >= 2), (folder / "output.log").read_text()
-    job.family()
-    return job
+@pytest.fixture
+def training():
+    """Starts a job without end. It is killed afterwards, should the test fail to stop it."""
+    started = []
+
+    def start(folder, launcher):
+        job = Job(launcher, jobs.tiny(folder, num_iterations=10**6, checkpoint_every=10**6), folder / "output.log")
+        started.append(job)
+        assert job.wait_until(lambda: last_step(folder / "run") >= 2), (folder / "output.log").read_text()
+        job.family()
+        return job
+
+    yield start
+    for job in started:
+        send(signal.SIGKILL, job.family())
 
 
 def assert_stopped(folder):
@@ -38,7 +48,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", [pytest.param(x, marks=[full] if number else []) for number, x in enumerate(WAYS)])
-def test_all_ranks_save_and_leave_nothing_behind(way, tmp_path):
+def test_all_ranks_save_and_leave_nothing_behind(way, training, tmp_path):
     job = training(tmp_path, jobs.deepspeed(2))
     WAYS[way](job)
     code = job.wait_for_all()
@@ -47,18 +57,16 @@ def test_all_ranks_save_and_leave_nothing_behind(way, tmp_path):
         assert code == 128 + signal.SIGUSR1
 
 
-def test_ctrl_c_without_a_launcher_saves_and_leaves_no_temporary_files(tmp_path, monkeypatch):
+def test_ctrl_c_without_a_launcher_saves_and_leaves_no_temporary_files(training, tmp_path, monkeypatch):
     (tmp_path / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     job = training(tmp_path, [sys.executable])
-    assert not [
-        x.path for x in job.family()[0].memory_maps() if x.path.startswith("/dev/shm/") and "deleted" not in x.path
-    ]
+    shared = [x.path for x in job.family()[0].memory_maps() if x.path.startswith("/dev/shm/")]
     job.process.send_signal(signal.SIGINT)
     assert job.wait_for_all() == 130
     assert_stopped(tmp_path)
     assert "Traceback" not in (tmp_path / "output.log").read_text()
-    assert not list((tmp_path / "tmp").iterdir())
+    assert not list((tmp_path / "tmp").iterdir()) and not any(map(os.path.exists, shared))
 
 
 def test_a_second_sigint_quits_at_once():
@@ -74,7 +82,7 @@ def test_a_second_sigint_quits_at_once():
 
 
 @full
-def test_when_one_rank_dies_the_job_ends(tmp_path):
+def test_when_one_rank_dies_the_job_ends(training, tmp_path):
     job = training(tmp_path, jobs.deepspeed(2))
     send(signal.SIGKILL, job.ranks()[1:])
     assert job.wait_for_all(seconds=60) != 0
