@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from loguru import logger
 
+from pretrain import files
 from pretrain.config.batch import Split
 from pretrain.config.deepspeed_file import offloads, zero_stage
 from pretrain.experiment.directory import RunDirectory
@@ -52,6 +53,8 @@ def describe_resume(progress: Progress, before: Schedule, now: Schedule) -> None
 def ways_on(run: Path, ranks: Ranks, is_finished: bool) -> str:
     command = RunDirectory(run).command()
     module, more = ("pretrain.train", "num_iterations") if command == "train" else (f"pretrain {command}", "epochs")
+    if files.read_json(run / "hparams.json").get("train_minutes"):
+        more = "train_minutes"
     launcher = f"pretrain {command}" if ranks.size == 1 else "your launch command, with"
     if 1 < ranks.size == ranks.local_size:
         launcher = f"deepspeed --num_gpus {ranks.size} --module {module}"

@@ -44,6 +44,7 @@ def test_a_run_by_the_clock_counts_across_resumes_and_ends_decayed(tmp_path, log
     flags = tiny(tmp_path, num_iterations=None, train_minutes=0.04, auto_resume=True)
     assert run_case(flags | {"stop_at": 3})[0] == 143
     run = train(**flags)
+    assert "--train_minutes N" in log[-1]
     hparams, elapsed = files.read_json(run / "hparams.json"), column(run, "elapsed")
     assert (hparams["lr_schedule"], hparams["num_iterations"]) == ("wsd", None)
     assert elapsed == sorted(elapsed) and column(run, "lr")[0] == 1e-3 and column(run, "lr")[-1] == 0
