@@ -42,9 +42,9 @@ _SILENT_WAIT_SECONDS = 3
 
 
 def main(words: Sequence[str] | None = None) -> NoReturn:
-    for stream, errors in ((sys.stdout, "backslashreplace"), (sys.stderr, "backslashreplace")):
+    for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError):
-            stream.reconfigure(errors=errors)  # type: ignore[union-attr]
+            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     terminal.show_logs()
     place = Placement()
     try:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pretrain.batch import Batch
 from pretrain.model.packed_model import PackedModel
-from pretrain.model.packing import Packed
+from pretrain.model.packing import Packed, padded
 from pretrain.model.rounding import rounded
 
 
@@ -64,17 +64,3 @@ class Classifier(PackedModel):
 def means(states: Tensor, packed: Packed) -> Tensor:
     """Of each sequence's tokens, in fp32."""
     return torch.segment_reduce(states.float(), "mean", lengths=packed.send(packed.lengths), unsafe=True)
-
-
-def padded(packed: Packed, config: Any) -> tuple[dict[str, Tensor], np.ndarray]:
-    """A stock model's inputs, and where each real token stands in its flattened output."""
-    is_real = np.arange(packed.lengths.max()) < packed.lengths[:, None]
-
-    def spread(values: np.ndarray | int, filler: int) -> Tensor:
-        rows = np.full(is_real.shape, filler, np.int64)
-        rows[is_real] = values
-        return packed.send(rows)
-
-    batch, pad_id = packed.batch, getattr(config, "pad_token_id", None) or 0
-    inputs = {"input_ids": spread(batch.ids, pad_id), "attention_mask": spread(1, 0)}
-    return inputs | ({} if batch.types is None else {"token_type_ids": spread(batch.types, 0)}), np.flatnonzero(is_real)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pretrain.batch import Batch, ranges, starts_of
 from pretrain.data.reading import Source
-from pretrain.downstream.classifier import means, padded
+from pretrain.downstream.classifier import means
 from pretrain.downstream.columns import Wanted
 from pretrain.downstream.examples import Examples, ItemEncoder
 from pretrain.downstream.items import ItemReader
@@ -22,7 +22,7 @@ from pretrain.downstream.stock import StoredModel
 from pretrain.downstream.streaming import checked_output, chunks, json_line, replacing_file
 from pretrain.errors import UsageError
 from pretrain.model.architecture import architecture_of
-from pretrain.model.packing import Packed
+from pretrain.model.packing import Packed, padded
 from pretrain.training.hardware import named_device
 
 

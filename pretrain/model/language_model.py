@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -11,7 +9,7 @@ from pretrain.batch import Batch
 from pretrain.model.architecture import Architecture
 from pretrain.model.head import summed_cross_entropy
 from pretrain.model.packed_model import PackedModel
-from pretrain.model.packing import Packed
+from pretrain.model.packing import Packed, padded
 from pretrain.model.rounding import rounded
 from pretrain.model.sampled_loss import sampled_cross_entropy
 
@@ -62,8 +60,5 @@ def logits(stock: "PreTrainedModel", architecture: Architecture | None, packed: 
 
 
 def _padded_logits(stock: "PreTrainedModel", packed: Packed) -> Tensor:
-    is_real = np.arange(packed.lengths.max()) < packed.lengths[:, None]
-    ids = np.full(is_real.shape, getattr(stock.config, "pad_token_id", None) or 0, np.int64)
-    ids[is_real] = packed.batch.ids
-    output = stock(input_ids=packed.send(ids), attention_mask=packed.send(is_real).to(torch.int64))
-    return output.logits.flatten(0, 1).index_select(0, packed.send(np.flatnonzero(is_real)[packed.batch.predicted]))
+    inputs, places = padded(packed, stock.config)
+    return stock(**inputs).logits.flatten(0, 1).index_select(0, packed.send(places[packed.batch.predicted]))

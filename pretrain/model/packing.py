@@ -76,3 +76,17 @@ class Packed:
 @cache
 def _compiled(part: Callable[..., T]) -> Callable[..., T]:
     return torch.compile(part, dynamic=True)
+
+
+def padded(packed: Packed, config: Any) -> tuple[dict[str, Tensor], np.ndarray]:
+    """A stock model's inputs, and where each real token stands in its flattened output."""
+    is_real = np.arange(packed.lengths.max()) < packed.lengths[:, None]
+
+    def spread(values: np.ndarray | int, filler: int) -> Tensor:
+        rows = np.full(is_real.shape, filler, np.int64)
+        rows[is_real] = values
+        return packed.send(rows)
+
+    batch, pad_id = packed.batch, getattr(config, "pad_token_id", None) or 0
+    inputs = {"input_ids": spread(batch.ids, pad_id), "attention_mask": spread(1, 0)}
+    return inputs | ({} if batch.types is None else {"token_type_ids": spread(batch.types, 0)}), np.flatnonzero(is_real)

@@ -137,12 +137,11 @@ class Loop:
         told = dict(zip(own, ranks.exchange(list(own.values())).T, strict=True))
         progress.elapsed = float(told["elapsed"][0])
         if step_began:
-            progress.step_seconds = float(told["seconds"][0]) + time.perf_counter() - now
+            progress.step_seconds = float(told["seconds"][0])  # the schedule reads it, so all ranks need the same
             *rest, slowest = np.sort(told["alone"]).tolist()
-            progress.sums.seconds += progress.step_seconds
+            progress.sums.seconds += progress.step_seconds + time.perf_counter() - now
             progress.sums.data_wait += float(told["waited"].max())
             progress.sums.rank_gap += slowest - float(np.median(rest)) if rest else 0.0
-            progress.step_seconds = float(told["seconds"][0])  # the schedule reads it, so all ranks need the same
         predicted, tokens, flops = (told[name][:: ranks.tensor_size].sum() for name in ("predicted", "tokens", "flops"))
         # The launcher follows a Ctrl-C with a SIGTERM of its own.
         numbers = sorted(told["signal"].tolist(), key=lambda number: (number == 0, number == signal.SIGTERM))
