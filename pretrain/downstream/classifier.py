@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pretrain.batch import Batch
+from pretrain.model.gradient_home import home_of, sparse_gradient
 from pretrain.model.packed_model import PackedModel
 from pretrain.model.packing import Packed, padded
 from pretrain.model.rounding import rounded
@@ -58,7 +59,9 @@ class Classifier(PackedModel):
     def _states(self, packed: Packed, places: np.ndarray | None = None) -> Tensor:
         assert self.architecture
         batch = packed.batch if places is None else replace(packed.batch, predicted=places)
-        return self.architecture.encode(self.stock, self.pack(rounded(batch)))[: len(batch.predicted)]
+        embedding = self.stock.get_input_embeddings()
+        with sparse_gradient(embedding, home_of(embedding.weight) is not None):
+            return self.architecture.encode(self.stock, self.pack(rounded(batch)))[: len(batch.predicted)]
 
 
 def means(states: Tensor, packed: Packed) -> Tensor:

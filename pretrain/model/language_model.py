@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.batch import Batch
+from pretrain.model import blocked_head, head
 from pretrain.model.architecture import Architecture
-from pretrain.model.head import summed_cross_entropy
+from pretrain.model.gradient_home import home_of, sparse_gradient
 from pretrain.model.packed_model import PackedModel
 from pretrain.model.packing import Packed, padded
 from pretrain.model.rounding import rounded
@@ -39,15 +41,17 @@ def summed_loss(stock: "PreTrainedModel", architecture: Architecture | None, pac
     if architecture is None:
         return F.cross_entropy(_padded_logits(stock, packed).float(), packed.targets, reduction="sum")
     embedding, projection = stock.get_input_embeddings(), stock.get_output_embeddings()
-    # A tied embedding's few rows are then added to the projection's gradient, with no second dense one made.
-    embedding.sparse = packed.device.type == "cpu" and embedding.weight is projection.weight
-    try:
+    is_on_cpu, is_tied = packed.device.type == "cpu", embedding.weight is projection.weight
+    # A tied embedding's few rows are added to the projection's gradient, with no second dense one made.
+    with sparse_gradient(embedding, is_on_cpu and is_tied):
         hidden = architecture.transform(stock, architecture.encode(stock, packed))
-    finally:
-        embedding.sparse = False
     if sample := packed.manner.sample:
         return sampled_cross_entropy(hidden, projection.weight, projection.bias, packed, sample)
-    return summed_cross_entropy(hidden, projection.weight, projection.bias, packed.targets)
+    if is_on_cpu and hidden.dtype == torch.float32:
+        # DeepSpeed waits for a gradient of each weight, which a tied one still gets from the embedding.
+        home = home_of(projection.weight) if is_tied else None
+        return blocked_head.summed_cross_entropy(hidden, projection.weight, projection.bias, packed.targets, home)
+    return head.summed_cross_entropy(hidden, projection.weight, projection.bias, packed.targets)
 
 
 def logits(stock: "PreTrainedModel", architecture: Architecture | None, packed: Packed) -> Tensor:

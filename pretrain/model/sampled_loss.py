@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pretrain.model.gradient_home import home_of
 from pretrain.model.packing import Packed, Sample
 
 # Flatter than the frequencies, since the words that a context makes likely are often rare ones.
@@ -41,7 +42,7 @@ def sampled_cross_entropy(
     also_sampled = np.flatnonzero(sample.ids[places] == targets)
     ids = packed.send(np.concatenate([sample.ids, targets]))
     sizes = [len(sample.ids), len(hidden)]
-    sampled_rows, right_rows = weight.index_select(0, ids).split(sizes)
+    sampled_rows, right_rows = F.embedding(ids, weight, sparse=home_of(weight) is not None).split(sizes)
     sampled_bias, right_bias = (hidden.new_zeros(len(ids)) if bias is None else bias[ids]).float().split(sizes)
     right = (hidden.float() * right_rows).sum(-1) + right_bias
     others = F.linear(hidden, sampled_rows) + (sampled_bias + packed.send(sample.corrections))

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pretrain.model.gradient_home import GradientHome
+
 _NORM_BLOCK = 4096
 
 
@@ -28,21 +30,20 @@ class FlatGradients:
     def __init__(self, zero: Any) -> None:
         self._zero, self._rank, self._ranks = zero, dist.get_rank(), dist.get_world_size()
         self._masters = zero.single_partition_of_fp32_groups
-        # Each rank's partitions of all groups lie side by side, so one message carries them.
-        sizes = [master.numel() for master in self._masters]
-        self._sums = torch.zeros(self._ranks, sum(sizes))
-        self._arrived = torch.empty(self._ranks - 1, sum(sizes))
-        self._places: dict[Tensor, list[tuple[slice, Tensor]]] = {}
-        for number, sums in enumerate(self._sums.split(sizes, dim=1)):
+        self._sums = [torch.zeros(self._ranks, master.numel()) for master in self._masters]
+        self._arrived = [torch.empty(self._ranks - 1, master.numel()) for master in self._masters]
+        self._homes: dict[Tensor, GradientHome] = {}
+        for number, sums in enumerate(self._sums):
             self._masters[number].grad = sums[self._rank]
             for parameter in zero.bit16_groups[number]:
-                self._places[parameter] = _places(parameter, sums)
+                total = sums.view(-1).narrow(0, parameter.storage_offset(), parameter.numel())
+                self._homes[parameter] = GradientHome(total.view(parameter.shape))
+                self._homes[parameter].attach_to(parameter)
             # DeepSpeed copies the new weights into this buffer and from there into the model.
             partition = zero.parallel_partitioned_bit16_groups[number][self._rank]
             zero.param_buffer_of_bit16_for_cpu_offload_groups[number] = partition
         zero.offload_gradient_dict.clear()  # its views would keep the replaced buffers alive
         zero.temp_grad_buffer_for_cpu_offload = zero.temp_grad_buffer_for_gpu_offload = None
-        self._unwritten = set(self._places)
         self._factor = 1.0
         zero.process_gradients, zero.reduce_gradients = self._take, self._reduce
         zero.scaled_global_norm, zero.unscale_and_clip_grads = self._norm, self._note_factor
@@ -52,31 +53,29 @@ class FlatGradients:
     def _take(self, parameter: Tensor, group: int) -> None:
         """Called as each gradient is ready. Micro-steps add up in fp32."""
         if parameter.grad is not None:
-            gradient = parameter.grad.to_dense().reshape(-1)
-            for part, place in self._places[parameter]:
-                place.copy_(gradient[part]) if parameter in self._unwritten else place.add_(gradient[part])
-            self._unwritten.discard(parameter)
+            self._homes[parameter].add(parameter.grad)
             parameter.grad = None
 
     def _reduce(self, pipeline_parallel: bool = False) -> None:
         """Leave the sum over the ranks, not the mean, in this rank's partitions."""
-        for parameter in self._unwritten:
-            for _, place in self._places[parameter]:
-                place.zero_()
-        self._unwritten = set(self._places)
+        for home in self._homes.values():
+            if home.is_stale:
+                home.total.zero_()
+            home.is_stale = True
         others = [rank for rank in range(self._ranks) if rank != self._rank]
-        transfers = [dist.irecv(arrived, rank) for rank, arrived in zip(others, self._arrived, strict=True)]
-        for transfer in [*transfers, *(dist.isend(self._sums[rank], rank) for rank in others)]:
+        transfers = []
+        for number, (sums, arrived) in enumerate(zip(self._sums, self._arrived, strict=True)):
+            transfers += [dist.irecv(part, rank, tag=number) for rank, part in zip(others, arrived, strict=True)]
+            transfers += [dist.isend(sums[rank], rank, tag=number) for rank in others]
+        for transfer in transfers:
             assert transfer is not None
             transfer.wait()
-        for arrived in self._arrived:
-            self._sums[self._rank] += arrived
+        for sums, arrived in zip(self._sums, self._arrived, strict=True):
+            for part in arrived:
+                sums[self._rank] += part
 
     def _norm(self) -> Tensor:
-        """In blocks, since one fp32 sum of millions of squares is neither exact nor spread over the threads."""
-        own = self._sums[self._rank]
-        blocks, rest = own.tensor_split([len(own) - len(own) % _NORM_BLOCK])
-        squares = blocks.view(-1, _NORM_BLOCK).norm(dim=1).double().square().sum() + rest.double().square().sum()
+        squares = torch.stack([_summed_squares(sums[self._rank]) for sums in self._sums]).sum()
         if self._ranks > 1:
             dist.all_reduce(squares)
         return (squares.sqrt() / self._ranks).float()
@@ -100,11 +99,8 @@ class FlatGradients:
             adam.param_groups = groups
 
 
-def _places(parameter: Tensor, partitions: Tensor) -> list[tuple[slice, Tensor]]:
-    """The parts of a flattened weight, each with its place in the partition that it falls into."""
-    start, size, places = parameter.storage_offset(), partitions.shape[1], []
-    for rank, partition in enumerate(partitions):
-        low, high = max(start, rank * size), min(start + parameter.numel(), (rank + 1) * size)
-        if low < high:
-            places.append((slice(low - start, high - start), partition[low - rank * size : high - rank * size]))
-    return places
+def _summed_squares(values: Tensor) -> Tensor:
+    """In blocks, since one fp32 sum of millions of squares is neither exact nor spread over the threads."""
+    blocks, rest = values.tensor_split([len(values) - len(values) % _NORM_BLOCK])
+    squares: Tensor = blocks.view(-1, _NORM_BLOCK).norm(dim=1).double().square().sum()
+    return squares + rest.double().square().sum()

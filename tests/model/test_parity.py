@@ -16,9 +16,10 @@ from pretrain.data.masking import Masking, next_token
 from pretrain.data.noise import mix
 from pretrain.data.sequences import Sequences
 from pretrain.data.tokenization import Vocabulary
-from pretrain.model import attention, head, loading
+from pretrain.model import attention, blocked_head, head, loading
 from pretrain.model.export import write_model
 from pretrain.model.first_weights import first_weights
+from pretrain.model.gradient_home import GradientHome
 from pretrain.model.language_model import LanguageModel
 from pretrain.model.packing import Manner
 from pretrain.model.sampled_loss import VocabularySampler
@@ -78,16 +79,48 @@ def assert_same(found, expected, tolerance=1e-5):
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("way", ["blocks", "buckets", "recomputed", "small chunks"])
+@pytest.mark.parametrize("way", ["blocks", "buckets", "recomputed", "vocabulary in blocks", "head in chunks"])
 @pytest.mark.parametrize("arch", ARCHS)
 def test_loss_and_gradients_equal_the_stock_class(arch, way, tokenizer, monkeypatch):
     stock = make(arch, tokenizer)
     batch = batch_for(stock, tokenizer)
     if way == "buckets":
         monkeypatch.setattr(attention, "_suits_blocks", lambda *arguments: False)
-    if way == "small chunks":
+    if way == "vocabulary in blocks":
+        monkeypatch.setattr(blocked_head, "_WORDS_PER_BLOCK", 70)
+    if way == "head in chunks":
+        monkeypatch.setattr(blocked_head, "summed_cross_entropy", lambda *x: head.summed_cross_entropy(*x[:4]))
         monkeypatch.setattr(head, "_ELEMENTS_PER_CHUNK", 2000)
     assert_same(ours(stock, batch, recompute=way == "recomputed"), theirs(stock, batch))
+
+
+def test_the_blocked_head_bears_logits_far_apart(monkeypatch):
+    monkeypatch.setattr(blocked_head, "_WORDS_PER_BLOCK", 16)
+    torch.manual_seed(0)
+    hidden, weight, bias = ((10 * torch.randn(*shape)).requires_grad_() for shape in ((9, 8), (50, 8), (50,)))
+    targets = torch.tensor([0, 49, 7, 7, 30, 16])
+    losses = (
+        blocked_head.summed_cross_entropy(hidden, weight, bias, targets, None),
+        F.cross_entropy(F.linear(hidden, weight, bias)[:6], targets, reduction="sum"),
+    )
+    found, expected = ((loss, *torch.autograd.grad(loss, (hidden, weight, bias))) for loss in losses)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_sampled", [False, True])
+def test_a_tables_home_gets_the_sum_of_the_micro_steps_and_nothing_older(is_sampled, tokenizer):
+    stock = make("roberta", tokenizer)
+    batch, (name, table) = batch_for(stock, tokenizer), next(stock.named_parameters())
+    expected = theirs(stock, batch)[1][name]
+    home, model = GradientHome(torch.full_like(table, torch.nan)), LanguageModel(stock)
+    home.attach_to(table)
+    model.manner = Manner(sample=VocabularySampler(np.ones(len(tokenizer))).sample(0.5) if is_sampled else None)
+    for _ in range(2):
+        stock.zero_grad()
+        (model(batch) / len(batch.predicted) / 2).backward()
+        assert table.grad.is_sparse
+        home.add(table.grad)
+    assert_same(home.total, expected)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
