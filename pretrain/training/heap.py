@@ -5,12 +5,26 @@ arithmetic on them.
 """
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from pretrain.training.ranks import environment
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
 _USUAL_MMAP_MAX, _LARGEST_MMAP_THRESHOLD = 65536, 32 << 20
 _NEVER = 2**31 - 1
+_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
+
+
+def prefer_huge_pages() -> None:
+    """They fault in faster, and a large tensor misses the TLB less. torch reads the wish at its first allocation."""
+    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+        with environment({_HUGE_PAGES: os.environ.get(_HUGE_PAGES, 1)}):
+            torch.empty(1)
 
 
 @contextmanager

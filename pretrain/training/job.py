@@ -38,6 +38,7 @@ TaskMaker = Callable[[RunDirectory | None], Task]
 
 def run_job(intent: Intent, make_task: TaskMaker, place: Placement, log: RunLog) -> Path:
     timeout = timedelta(minutes=intent.flags.timeout_minutes)
+    heap.prefer_huge_pages()
     with (
         joined(place, timeout) as ranks,
         hardware.tuned(ranks),
