@@ -4,6 +4,7 @@ torch's Muon needs whole matrices. DeepSpeed's clips after orthogonalising, and 
 """
 
 import math
+from functools import reduce
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from pretrain.training.ranks import Ranks
 from pretrain.training.shards import Shard
 
 _MOMENTUM = 0.95
-_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+_FIRST, _SECOND, _THIRD, _ITERATIONS = 3.4445, -4.7750, 2.0315, 5  # of the Newton-Schulz iteration
 # The root mean square of a usual Adam update. Matching it lets one --lr serve both.
 _UPDATE_SIZE = 0.2
 
@@ -65,8 +66,25 @@ def orthogonalised(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     is_tall = matrix.shape[0] > matrix.shape[1]
     wide = (matrix / matrix.norm().clamp(min=1e-7)).to(dtype)
     wide = wide.T if is_tall else wide
-    first, second, third = _NEWTON_SCHULZ
-    for _ in range(_ITERATIONS):
-        gram = wide @ wide.T
-        wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=second, alpha=third), wide, beta=first)
+    # The shorter way squares rounding errors, which bf16 and TF32 can't bear.
+    if wide.shape[1] >= 2 * len(wide) and dtype == torch.float32 and wide.device.type == "cpu":
+        wide = _product_of_factors(wide @ wide.T) @ wide
+    else:
+        for _ in range(_ITERATIONS):
+            wide = torch.addmm(wide, _higher_terms(wide @ wide.T), wide, beta=_FIRST)
     return wide.T if is_tall else wide
+
+
+def _higher_terms(gram: Tensor) -> Tensor:
+    return torch.addmm(gram, gram, gram, beta=_SECOND, alpha=_THIRD)
+
+
+def _product_of_factors(gram: Tensor) -> Tensor:
+    """Each iteration multiplies by a polynomial of the Gram matrix, so all of them can run on that smaller matrix."""
+    factors: list[Tensor] = []
+    for _ in range(_ITERATIONS):
+        if factors:
+            gram = factors[-1] @ gram @ factors[-1]
+        factors.append(_higher_terms(gram))
+        factors[-1].diagonal().add_(_FIRST)
+    return reduce(lambda product, factor: factor @ product, factors)
