@@ -75,12 +75,13 @@ def read_request(values: Mapping[str, Any], flags_class: type[Flags] = Flags) ->
     in_file, is_expanded = _read_config(Path(config), flags_class) if config else ({}, False)
     typed = _over(in_file, command_line)
     arch, size = typed.get("arch"), typed.get("model_size")
-    arch = arch or _recipe(typed.get("recipe"), None, size).get("arch")
+    arch = arch or _recipe(typed.get("recipe"), [], size).get("arch")
+    optimizer = typed.get("optimizer") or _recipe(typed.get("recipe"), [arch], size).get("optimizer")
     given: dict[str, Any] = {}
     for level in (in_file, command_line):
         if not (level is in_file and is_expanded):
             recipe = typed.get("recipe") if "recipe" in level else None
-            given = _over(given, _recipe(recipe, arch, size))
+            given = _over(given, _recipe(recipe, [arch, f"{arch} with {optimizer}"], size))
             level = sizes(level.get("model_size"), arch) | level
         given = _over(given, level)
     return Request(typed, given, flags_class)
@@ -98,12 +99,12 @@ def sizes(model_size: str | None, arch: str | None) -> dict[str, int]:
     return dict((table["common"] | table.get(arch, {}))[model_size])
 
 
-def _recipe(name: str | None, arch: str | None, model_size: str | None) -> dict[str, Any]:
+def _recipe(name: str | None, parts: list[str | None], model_size: str | None) -> dict[str, Any]:
     recipe = _data_file("recipes.yaml").get(name)
     if recipe is None:
         return {}
     values: dict[str, Any] = {}
-    for part in (recipe["common"], recipe.get(arch, {})):
+    for part in (recipe.get(key, {}) for key in ["common", *parts]):
         values |= part.get("flags", {}) | part.get(model_size, {})
     return parse_values(Flags, values)
 

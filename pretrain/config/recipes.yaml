@@ -1,4 +1,5 @@
-# What --recipe expands to: `common`, then the architecture's own part. In each, `flags`, then the model size's entry.
+# What --recipe expands to: `common`, then the architecture's part, then its part for the optimizer.
+# In each, `flags`, then the model size's entry.
 fast:
   common:
     flags:
@@ -20,6 +21,12 @@ fast:
     # From here on the layers outweigh the vocabulary, so sampling it gains little.
     base: {lr: 8.0e-4, tokens_per_batch: 8192, sampled_vocabulary: null}
     large: {lr: 5.0e-4, tokens_per_batch: 8192, gradient_accumulation_steps: 2, sampled_vocabulary: null}
+  # Adam stays on the first plateau at this rate. The decay keeps the weights from growing without end.
+  modernbert with muon:
+    flags: {lr: 6.0e-3, weight_decay: 0.05}
+    small: {lr: 3.0e-3}
+    base: {lr: 8.0e-4}
+    large: {lr: 5.0e-4}
   # A norm after each sum needs a lower rate.
   roberta: &norm_after
     flags: {optimizer: adam, lr: 5.0e-4}

@@ -68,6 +68,7 @@ def test_the_recipe_yields_to_every_explicit_flag_and_suits_each_architecture(tm
     assert (own.arch, own.batch_size, own.tokens_per_batch, own.lr) == ("roberta", 3, None, 0.5)
     assert flags_of(recipe="fast", model_size="base").num_layers == 22
     assert flags_of(recipe="fast", model_size="large").lr < flags_of(recipe="fast", model_size="small").lr
+    assert flags_of(recipe="fast", optimizer="adam").lr < flags_of(recipe="fast").lr / 2
     assert flags_of(recipe="fast", arch="gpt2").attention_window is None
 
 
