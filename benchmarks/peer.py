@@ -27,6 +27,7 @@ def main(text: str, output: str, minutes: float, lr: float, batch_size: int = 8)
     model = transformers.ModernBertForMaskedLM(config)
     seen: list[int] = []
     began: list[float] = []
+    curve: list[tuple[float, float]] = []
 
     def share() -> float:
         return (time.perf_counter() - began[0]) / (60 * minutes) if began else 0.0
@@ -40,6 +41,11 @@ def main(text: str, output: str, minutes: float, lr: float, batch_size: int = 8)
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
             control.should_training_stop = share() >= 1
+            control.should_log |= control.should_training_stop
+
+        def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+            if "loss" in logs:
+                curve.append((60 * minutes * share(), logs["loss"]))
 
     optimizer = torch.optim.AdamW(model.parameters(), lr, betas=(0.9, 0.98), weight_decay=0, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -55,13 +61,14 @@ def main(text: str, output: str, minutes: float, lr: float, batch_size: int = 8)
             use_cpu=not torch.cuda.is_available(),
             train_sampling_strategy="group_by_length",
             save_strategy="no",
+            logging_steps=50,
             report_to="none",
             disable_tqdm=True,
         )
         Counting(model, arguments, collator, rows, callbacks=[Clock()], optimizers=(optimizer, schedule)).train()
     model.save_pretrained(output)
     tokenizer.save_pretrained(output)
-    print(json.dumps({"steps": len(seen), "tokens": sum(seen)}))
+    print(json.dumps({"steps": len(seen), "tokens": sum(seen), "curve": curve}))
 
 
 if __name__ == "__main__":

@@ -1,43 +1,98 @@
-"""How soon --recipe fast reaches a validation loss: against the classic script, a strong peer, and itself."""
+"""How soon --recipe fast reaches a validation loss: against the classic script, a strong peer, and itself.
 
+With --side_by_side each run gets one core to itself, and as many run at once as there are cores.
+"""
+
+import os
 import sys
 import tempfile
-from pathlib import Path
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import fire
-from loguru import logger
 from matplotlib.figure import Figure
 
-from benchmarks.measuring import PRETRAIN, measure, print_table
-from pretrain.experiment.metrics import read_rows
-from pretrain.train import train
+from benchmarks.measuring import PRETRAIN, measure, print_table, trained
 
 CLASSIC_STEPS = 10_000
 CHANGES: dict[str, dict[str, Any]] = {
     "fast": {},
-    "no window": {"attention_window": None},
-    "no frequency bias": {"frequency_bias": False},
-    "the whole vocabulary": {"sampled_vocabulary": None},
-    "15% masking": {"mask_prob": 0.15},
-    "Adam": {"optimizer": "adam"},
-    "RoBERTa": {"arch": "roberta"},
+    "no_window": {"attention_window": "none"},
+    "no_frequency_bias": {"frequency_bias": False},
+    "whole_vocabulary": {"sampled_vocabulary": "none"},
+    "masking_15": {"mask_prob": 0.15},
+    "adam": {"optimizer": "adam"},
+    "roberta": {"arch": "roberta"},
     "classic": {"recipe": "classic"},
 }
 
 
-def rows_of(text: str, validation: str, minutes: float, **flags: Any) -> list[dict[str, Any]]:
-    """Runs share a process, which spares their start-up. Only the end is validated, so no time goes to that."""
-    logger.remove()
+@dataclass(frozen=True)
+class Result:
+    tokens: int
+    validation_loss: float
+    curve: list[tuple[float, float]]  # seconds, and the training loss
+
+
+# Takes the words that go before its command.
+Contender = Callable[[list[str]], Result]
+
+
+def ours(text: str, validation: str, minutes: float, flags: dict[str, Any], prefix: list[str]) -> Result:
+    """Only the end is validated and saved, so no time goes to that."""
     data = {"dataset": text, "validation_dataset": validation, "checkpoint_every": 10**9}
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"checkpoint_dir": folder, "recipe": "fast", "train_minutes": minutes, **data, **flags}
-        return read_rows(train(**settings))
+    rows, _ = trained([*prefix, *PRETRAIN, "train"], **{"recipe": "fast", "train_minutes": minutes, **data, **flags})
+    steps = [row for row in rows if "loss" in row]
+    return Result(steps[-1]["tokens"], rows[-1]["val_loss"], [(row["elapsed"], row["loss"]) for row in steps])
 
 
-def summary(name: str, rows: list[dict[str, Any]]) -> list[str]:
-    last = [row for row in rows if "loss" in row][-1]
-    return [name, f"{last['elapsed']:.0f}", f"{last['tokens'] / 1e6:.2f}", f"{rows[-1]['val_loss']:.2f}"]
+def theirs(text: str, validation: str, minutes: float, rate: float, prefix: list[str]) -> Result:
+    with tempfile.TemporaryDirectory() as model:
+        report = measure([*prefix, sys.executable, "-m", "benchmarks.peer", text, model, minutes, rate]).result
+        loss = measure([*prefix, *PRETRAIN, "evaluate", model], dataset=validation).result["loss"]
+    return Result(report["tokens"], loss, report["curve"])
+
+
+def race(contenders: dict[str, Contender], side_by_side: bool = False, plot: str | None = None) -> None:
+    places: SimpleQueue[list[str]] = SimpleQueue()
+    for core in sorted(os.sched_getaffinity(0)) if side_by_side else [None]:
+        places.put([] if core is None else ["env", "OMP_NUM_THREADS=1", "taskset", "--cpu-list", str(core)])
+
+    def run(name: str) -> Result:
+        prefix = places.get()
+        try:
+            result = contenders[name](prefix)
+        finally:
+            places.put(prefix)
+        print(f"{name}: {result.validation_loss:.3f} after {result.tokens:,} tokens", file=sys.stderr, flush=True)
+        return result
+
+    with ThreadPoolExecutor(places.qsize()) as pool:
+        results = dict(zip(contenders, pool.map(run, contenders), strict=True))
+    table = [
+        [name, f"{x.curve[-1][0]:.0f}", f"{x.tokens / 1e6:.2f}", f"{x.validation_loss:.2f}"]
+        for name, x in results.items()
+    ]
+    print_table(["", "seconds", "million tokens", "validation loss"], table)
+    if plot:
+        draw(results, plot)
+
+
+def draw(results: dict[str, Result], path: str) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "seconds", "ylabel": "loss"})
+    for name, result in results.items():
+        times, losses = zip(*result.curve, strict=True)
+        (line,) = axes.plot(times, losses, label=name, linewidth=2.5 if name == "fast" else 1)
+        axes.plot(times[-1], result.validation_loss, "o", color=line.get_color())
+    axes.set_ylim(top=8)
+    axes.set_title("Training loss; the dots are validation loss, at 15% masking")
+    axes.legend(ncols=2)
+    figure.savefig(path, dpi=100)
 
 
 def classic(text: str, validation: str, share: float = 0.01, **flags: Any) -> None:
@@ -46,43 +101,34 @@ def classic(text: str, validation: str, share: float = 0.01, **flags: Any) -> No
     corpus = measure([*PRETRAIN, "prepare"], dataset=text, validation_fraction=0).result
     seconds = CLASSIC_STEPS * 8 * corpus["tokens"] / corpus["sequences"] / baseline["tokens_per_second"]
     print(f"The classic script: {baseline['tokens_per_second']:,.0f} tokens/s, so {seconds:,.0f} s for its steps")
-    rows = rows_of(text, validation, share * seconds / 60, **flags)
-    print_table(["", "seconds", "million tokens", "validation loss"], [summary("fast", rows)])
+    race({"fast": partial(ours, text, validation, share * seconds / 60, flags)})
 
 
-def peer(text: str, validation: str, minutes: float = 40, rates: tuple[float, ...] = (5e-4, 1e-3, 2e-3)) -> None:
+def peer(
+    text: str,
+    validation: str,
+    minutes: float = 40,
+    rates: tuple[float, ...] = (5e-4, 1e-3, 2e-3),
+    side_by_side: bool = False,
+    plot: str | None = None,
+    **flags: Any,
+) -> None:
     """The peer at each rate, and the recipe in a quarter of its time."""
-    table = []
-    for rate in rates:
-        with tempfile.TemporaryDirectory() as model:
-            tokens = measure([sys.executable, "-m", "benchmarks.peer", text, model, minutes, rate]).result["tokens"]
-            loss = measure([*PRETRAIN, "evaluate", model], dataset=validation).result["loss"]
-        table.append([f"peer at {rate:g}", f"{60 * minutes:.0f}", f"{tokens / 1e6:.2f}", f"{loss:.2f}"])
-    table.append(summary("fast", rows_of(text, validation, minutes / 4)))
-    print_table(["", "seconds", "million tokens", "validation loss"], table)
+    peers: dict[str, Contender] = {f"peer at {x:g}": partial(theirs, text, validation, minutes, x) for x in rates}
+    race(peers | {"fast": partial(ours, text, validation, minutes / 4, flags)}, side_by_side, plot)
 
 
 def ablation(
-    text: str, validation: str, minutes: float = 1, only: tuple[str, ...] = (), plot: str | None = None, **flags: Any
+    text: str,
+    validation: str,
+    minutes: float = 5,
+    only: tuple[str, ...] = tuple(CHANGES),
+    side_by_side: bool = False,
+    plot: str | None = None,
+    **flags: Any,
 ) -> None:
     """The recipe with one change a row, each for the same time."""
-    rows_of(text, validation, minutes / 6, **flags)  # or the first row would pay for generating the kernels
-    results = {name: rows_of(text, validation, minutes, **flags | CHANGES[name]) for name in only or CHANGES}
-    print_table(["", "seconds", "million tokens", "validation loss"], [summary(*item) for item in results.items()])
-    if plot:
-        draw(results, Path(plot))
-
-
-def draw(results: dict[str, list[dict[str, Any]]], path: Path) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots(subplot_kw={"xlabel": "seconds", "ylabel": "loss", "ylim": (4, 8)})
-    for name, rows in results.items():
-        times, losses = zip(*((row["elapsed"], row["loss"]) for row in rows if "loss" in row), strict=True)
-        (line,) = axes.plot(times, losses, label=name, linewidth=2.5 if name == "fast" else 1)
-        axes.plot(times[-1], rows[-1]["val_loss"], "o", color=line.get_color())
-    axes.set_title("Training loss; the dots are validation loss, at 15% masking")
-    axes.legend(ncols=2)
-    figure.savefig(path, dpi=100)
+    race({name: partial(ours, text, validation, minutes, flags | CHANGES[name]) for name in only}, side_by_side, plot)
 
 
 if __name__ == "__main__":
