@@ -8,10 +8,10 @@ import fire
 from benchmarks.measuring import print_table, speed_after, trained
 from pretrain.config.deepspeed_file import shipped_configs
 
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = 2
 
 
-def main(text: str, tokens_per_batch: int = 4096, steps: int = 13, configs: tuple[str, ...] = ()) -> None:
+def main(text: str, tokens_per_batch: int = 4096, steps: int = 10, configs: tuple[str, ...] = ()) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     flags = {"dataset": text, "tokens_per_batch": tokens_per_batch, "num_iterations": steps, "log_every": 1}
     table = []
@@ -22,6 +22,7 @@ def main(text: str, tokens_per_batch: int = 4096, steps: int = 13, configs: tupl
             rows, _ = trained([*launcher, "-m", "--", "pretrain.train"], **flags, ds_config=config, eval_every=0)
             speeds.append(speed_after(rows, WARM_UP_STEPS))
         table.append([config, f"{speeds[0]:,.0f}", f"{speeds[1]:,.0f}", f"{speeds[1] / speeds[0]:.2f}"])
+        print(*table[-1], file=sys.stderr, flush=True)
     print_table(["config", "1 rank, tokens/s", "2 ranks, tokens/s", "ratio"], table)
 
 
