@@ -11,7 +11,7 @@ from pretrain.config.deepspeed_file import shipped_configs
 WARM_UP_STEPS = 2
 
 
-def main(text: str, tokens_per_batch: int = 4096, steps: int = 10, configs: tuple[str, ...] = ()) -> None:
+def main(text: str, tokens_per_batch: int = 4096, steps: int = 8, configs: tuple[str, ...] = ()) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     flags = {"dataset": text, "tokens_per_batch": tokens_per_batch, "num_iterations": steps, "log_every": 1}
     table = []

@@ -6,6 +6,7 @@ buffer that Adam reads. The partitions, the state and the checkpoints stay DeepS
 """
 
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch import Tensor
 from pretrain.model.gradient_home import GradientHome
 
 _NORM_BLOCK = 4096
+_DEEPSPEEDS_GATHER = "deepspeed.runtime.zero.stage_1_and_2.all_gather_dp_groups"
 
 
 def applies(engine: Any) -> bool:
@@ -25,10 +27,11 @@ def applies(engine: Any) -> bool:
 
 
 class FlatGradients:
-    """Takes the place of five methods of one ZeRO optimizer."""
+    """Takes the place of some methods of one ZeRO optimizer."""
 
     def __init__(self, zero: Any) -> None:
         self._zero, self._rank, self._ranks = zero, dist.get_rank(), dist.get_world_size()
+        self._others = [rank for rank in range(self._ranks) if rank != self._rank]
         self._masters = zero.single_partition_of_fp32_groups
         self._sums = [torch.zeros(self._ranks, master.numel()) for master in self._masters]
         self._arrived = [torch.empty(self._ranks - 1, master.numel()) for master in self._masters]
@@ -49,6 +52,7 @@ class FlatGradients:
         zero.scaled_global_norm, zero.unscale_and_clip_grads = self._norm, self._note_factor
         zero.reset_cpu_buffers = lambda: None
         self._plain_step, zero._optimizer_step = zero._optimizer_step, self._step
+        zero.step = patch(_DEEPSPEEDS_GATHER, self._share_weights)(zero.step)
 
     def _take(self, parameter: Tensor, group: int) -> None:
         """Called as each gradient is ready. Micro-steps add up in fp32."""
@@ -62,17 +66,23 @@ class FlatGradients:
             if home.is_stale:
                 home.total.zero_()
             home.is_stale = True
-        others = [rank for rank in range(self._ranks) if rank != self._rank]
-        transfers = []
-        for number, (sums, arrived) in enumerate(zip(self._sums, self._arrived, strict=True)):
-            transfers += [dist.irecv(part, rank, tag=number) for rank, part in zip(others, arrived, strict=True)]
-            transfers += [dist.isend(sums[rank], rank, tag=number) for rank in others]
+        for sums, arrived in zip(self._sums, self._arrived, strict=True):
+            self._swap([sums[rank] for rank in self._others], list(arrived))
+            for part in arrived:
+                sums[self._rank] += part
+
+    def _share_weights(self, partitioned_param_groups: list[list[Tensor]], **unused: Any) -> None:
+        """In place, where gloo's all-gather goes through a fresh buffer."""
+        for parts in partitioned_param_groups:
+            self._swap([parts[self._rank]] * len(self._others), [parts[rank] for rank in self._others])
+
+    def _swap(self, outgoing: list[Tensor], incoming: list[Tensor]) -> None:
+        """Each list has a tensor for each other rank."""
+        transfers = [dist.irecv(part, rank) for rank, part in zip(self._others, incoming, strict=True)]
+        transfers += [dist.isend(part, rank) for rank, part in zip(self._others, outgoing, strict=True)]
         for transfer in transfers:
             assert transfer is not None
             transfer.wait()
-        for sums, arrived in zip(self._sums, self._arrived, strict=True):
-            for part in arrived:
-                sums[self._rank] += part
 
     def _norm(self) -> Tensor:
         squares = torch.stack([_summed_squares(sums[self._rank]) for sums in self._sums]).sum()
