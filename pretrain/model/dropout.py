@@ -19,13 +19,14 @@ class MaskSource:
         self._threshold = dropped - _LEVELS // 2
         self._generator = np.random.SFC64(int(torch.randint(2**62, ())))
 
-    def like(self, tensor: Tensor) -> Tensor:
-        count = math.prod(tensor.shape)
-        draws = self._generator.random_raw(-(-count // 4)).view(np.int16)[:count]
-        return torch.from_numpy((draws >= self._threshold).view(np.uint8)).view(tensor.shape).to(tensor.dtype)
+    def draw(self, shape: tuple[int, ...]) -> np.ndarray:
+        """True where a value is kept."""
+        count = math.prod(shape)
+        return (self._generator.random_raw(-(-count // 4)).view(np.int16)[:count] >= self._threshold).reshape(shape)
 
-    def applied(self, tensor: Tensor) -> Tensor:
-        return self.like(tensor).mul_(tensor)
+
+def as_mask(is_kept: np.ndarray, like: Tensor) -> Tensor:
+    return torch.from_numpy(is_kept.view(np.uint8)).view(like.shape).to(like.dtype)
 
 
 def rate_of(module: nn.Module) -> float:
@@ -40,4 +41,4 @@ def dropout(hidden: Tensor, module: nn.Module) -> Tensor:
     if hidden.device.type != "cpu" or torch.compiler.is_compiling():
         return F.dropout(hidden, rate)
     masks = MaskSource(rate)
-    return hidden * masks.like(hidden).mul_(masks.scale)
+    return hidden * as_mask(masks.draw(hidden.shape), hidden).mul_(masks.scale)

@@ -17,16 +17,19 @@ from pretrain.data.noise import mix
 from pretrain.data.sequences import Sequences
 from pretrain.data.tokenization import Vocabulary
 from pretrain.model import attention, blocked_head, head, loading
+from pretrain.model.attention import block_plan
 from pretrain.model.export import write_model
 from pretrain.model.first_weights import first_weights
 from pretrain.model.gradient_home import GradientHome
 from pretrain.model.language_model import LanguageModel
-from pretrain.model.packing import Manner
+from pretrain.model.packing import Manner, Packed
 from pretrain.model.sampled_loss import VocabularySampler
 from pretrain.training import kernel_check
 
 ARCHS = architecture_names()
 LENGTHS = (3, 200, 17, 2, 131, 64)  # ModernBERT's window is 64 to each side
+# Short ones of three shapes, among long ones whose last blocks are small under a window.
+MOSTLY_SHORT = (5, 131, 16, 2, 20, 133, 9, 32, 17, 70, 140, 40, 33, 48, 12)
 
 
 def make(arch, tokenizer, dropout=0.0, device="cpu"):
@@ -92,6 +95,28 @@ def test_loss_and_gradients_equal_the_stock_class(arch, way, tokenizer, monkeypa
         monkeypatch.setattr(blocked_head, "summed_cross_entropy", lambda *x: head.summed_cross_entropy(*x[:4]))
         monkeypatch.setattr(head, "_ELEMENTS_PER_CHUNK", 2000)
     assert_same(ours(stock, batch, recompute=way == "recomputed"), theirs(stock, batch))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_stacked_short_sequences_equal_the_stock_class(arch, tokenizer):
+    stock = make(arch, tokenizer)
+    batch = batch_for(stock, tokenizer, MOSTLY_SHORT)
+    assert_same(ours(stock, batch), theirs(stock, batch))
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_stacking_takes_fewer_products_and_changes_no_dropout_mask(window, tokenizer, monkeypatch):
+    stock = make("roberta", tokenizer, dropout=0.3)
+    batch = batch_for(stock, tokenizer, MOSTLY_SHORT)
+    results, products = [], []
+    for largest in (block_plan._LARGEST_STACKED, 0):
+        monkeypatch.setattr(block_plan, "_LARGEST_STACKED", largest)
+        torch.manual_seed(0)
+        results.append(ours(stock, batch, window=window))
+        packed, pattern = Packed(batch, stock.device), attention.Pattern(1, window=window)
+        products.append(len(block_plan.Plan(packed, pattern, False, torch.empty(1, 4, 8)).parts))
+    assert products[0] < products[1] / 2
+    assert_same(*results)
 
 
 def test_the_blocked_head_bears_logits_far_apart(monkeypatch):

@@ -1,74 +1,26 @@
-"""The CPU's way: plain matrix products, sequence by sequence, which beat the fused kernel."""
+"""The CPU's way: plain matrix products, block by block, which beat the fused kernel."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pretrain.model.attention.block_plan import Plan
 from pretrain.model.attention.pattern import Pattern
-from pretrain.model.dropout import MaskSource
+from pretrain.model.dropout import MaskSource, as_mask
 from pretrain.model.packing import Packed
-from pretrain.model.rounding import round_up
-
-_QUERIES_PER_BLOCK = 128
-_SIZES_PER_DOUBLING = 4
-
-
-@dataclass(frozen=True)
-class _Block:
-    """Some rows of the query, and the keys that any of them may see.
-
-    Both ranges are rounded up, into whatever tokens follow. The surplus gets a weight of zero.
-    """
-
-    first_query: int
-    first_key: int
-    queries: int
-    keys: int
-    rounded_queries: int
-    rounded_keys: int
-    bias: Tensor | None
-
-    def of_queries(self, by_head: Tensor) -> Tensor:
-        return by_head.narrow(1, self.first_query, self.rounded_queries)
-
-    def of_keys(self, by_head: Tensor) -> Tensor:
-        return by_head.narrow(1, self.first_key, self.rounded_keys)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, packed: Packed, pattern: Pattern, only_predicted: bool) -> Tensor:
-    blocks = packed.plan(
+    plan = packed.plan(
         ("blocks", pattern.window, pattern.causal, only_predicted),
-        lambda: _plan(packed, pattern, only_predicted, query.dtype),
+        lambda: Plan(packed, pattern, only_predicted, query),
     )
-    output: Tensor = _Attention.apply(query, key, value, blocks, pattern)
+    output: Tensor = _Attention.apply(query, key, value, plan, pattern)
     return output
-
-
-def _plan(packed: Packed, pattern: Pattern, only_predicted: bool, dtype: torch.dtype) -> list[_Block]:
-    places = packed.batch.predicted if only_predicted else np.arange(len(packed.batch.ids))
-    bounds = np.searchsorted(places, np.append(packed.starts, len(packed.batch.ids))).tolist()
-    blocks = []
-    for number, (start, length) in enumerate(zip(packed.starts.tolist(), packed.lengths.tolist(), strict=True)):
-        reach = length if pattern.window is None else pattern.window
-        is_limited = pattern.causal or reach < length - 1
-        most = _QUERIES_PER_BLOCK if is_limited else length
-        for first in range(bounds[number], bounds[number + 1], most):
-            own = places[first : min(first + most, bounds[number + 1])]
-            low = max(start, int(own[0]) - reach)
-            high = min(start + length, int(own[-1]) + 1 + (0 if pattern.causal else reach))
-            allowed = pattern.allows(torch.from_numpy(own), torch.arange(low, high)) if is_limited else None
-            sizes = (len(own), high - low)
-            rows, columns = (round_up(size, _SIZES_PER_DOUBLING) for size in sizes)
-            bias = None
-            if allowed is not None:
-                bias = torch.full((rows, columns), -math.inf, dtype=dtype)
-                bias[: sizes[0], : sizes[1]].masked_fill_(allowed, 0)
-            blocks.append(_Block(first, low, *sizes, rows, columns, bias))
-    return blocks
 
 
 def _by_head(tokens: Tensor, room: int, factor: float = 1.0) -> Tensor:
@@ -87,33 +39,33 @@ def _by_token(by_head: Tensor, count: int, factor: float = 1.0) -> Tensor:
     return tokens.contiguous() if factor == 1 else torch.mul(tokens, factor, out=tokens.new_empty(tokens.shape))
 
 
-class _Attention(torch.autograd.Function):
-    """One node for all blocks: autograd's own slicing would fill a whole batch with zeros for each sequence.
+def _kept_by_part(masks: MaskSource, plan: Plan) -> Iterator[np.ndarray]:
+    """Drawn in the blocks' own order, so that stacking doesn't change a run."""
+    draws = (masks.draw((plan.heads, *block.shape)) for block in plan.blocks)
+    drawn: list[np.ndarray] = []
+    for _, numbers in plan.parts:
+        drawn += islice(draws, max(0, numbers[-1] + 1 - len(drawn)))
+        yield np.stack([drawn[number] for number in numbers], 1) if len(numbers) > 1 else drawn[numbers[0]]
 
-    Blocks are in order, so the surplus rows that one writes are overwritten by those after it.
-    """
+
+class _Attention(torch.autograd.Function):
+    """One node for all blocks: autograd's own slicing would fill a whole batch with zeros for each sequence."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[_Block], pattern: Pattern) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: Plan, pattern: Pattern) -> Tensor:
         masks = MaskSource(pattern.dropout) if pattern.dropout else None
-        q = _by_head(query, round_up(max(x.first_query + x.rounded_queries for x in blocks), 16), pattern.scale)
-        room = round_up(max(len(key), *(x.first_key + x.rounded_keys for x in blocks)), 16)
-        k, v, out = _by_head(key, room), _by_head(value, room), torch.empty_like(q)
+        is_kept = _kept_by_part(masks, plan) if masks else None
+        q = _by_head(query, plan.query_room, pattern.scale)
+        k, v, out = _by_head(key, plan.key_room), _by_head(value, plan.key_room), torch.empty_like(q)
         stored = []
-        for block in blocks:
-            weights = torch.bmm(block.of_queries(q), block.of_keys(k).mT)
-            if block.bias is not None:
-                weights += block.bias
-            elif block.keys < block.rounded_keys:
-                weights[:, :, block.keys :] = -math.inf
-            torch.softmax(weights, -1, out=weights)
-            if block.queries < block.rounded_queries:
-                weights[:, block.queries :] = 0
-            kept = masks.applied(weights) if masks else weights
-            block.of_queries(out).copy_(torch.bmm(kept, block.of_keys(v)))
+        for part, _ in plan.parts:
+            weights = torch.bmm(part.of_queries(q), part.of_keys(k).mT)
+            part.softmax_(weights)
+            kept = as_mask(next(is_kept), weights).mul_(weights) if is_kept else weights
+            part.set_queries(out, torch.bmm(kept, part.of_keys(v)))
             if any(ctx.needs_input_grad):
                 stored += [weights, kept]
-        ctx.blocks, ctx.keys, ctx.scale, ctx.kept_scale = blocks, len(key), pattern.scale, masks.scale if masks else 1.0
+        ctx.plan, ctx.keys, ctx.scale, ctx.kept_scale = plan, len(key), pattern.scale, masks.scale if masks else 1.0
         output = _by_token(out, len(query), ctx.kept_scale)
         ctx.save_for_backward(q, k, v, output, *stored)
         return output
@@ -125,11 +77,11 @@ class _Attention(torch.autograd.Function):
         dout = _by_head(output_grad, q.shape[1], ctx.kept_scale)
         # Softmax's backward needs each row's sum of weight x gradient, which equals this much smaller sum.
         sums = _by_head((output_grad * output).sum(-1, keepdim=True), q.shape[1])
-        for block, weights, kept in zip(ctx.blocks, stored[::2], stored[1::2], strict=True):
-            own_dout = block.of_queries(dout)
-            block.of_keys(dv).add_(torch.bmm(kept.mT, own_dout))
-            scores_grad = torch.bmm(own_dout, block.of_keys(v).mT)
-            scores_grad.mul_(kept).addcmul_(weights, block.of_queries(sums), value=-1)
-            block.of_queries(dq).copy_(torch.bmm(scores_grad, block.of_keys(k)))
-            block.of_keys(dk).add_(torch.bmm(scores_grad.mT, block.of_queries(q)))
+        for (part, _), weights, kept in zip(ctx.plan.parts, stored[::2], stored[1::2], strict=True):
+            own_dout = part.of_queries(dout)
+            part.add_to_keys(dv, torch.bmm(kept.mT, own_dout))
+            scores_grad = torch.bmm(own_dout, part.of_keys(v).mT)
+            scores_grad.mul_(kept).addcmul_(weights, part.of_queries(sums), value=-1)
+            part.set_queries(dq, torch.bmm(scores_grad, part.of_keys(k)))
+            part.add_to_keys(dk, torch.bmm(scores_grad.mT, part.of_queries(q)))
         return _by_token(dq, len(output), ctx.scale), _by_token(dk, ctx.keys), _by_token(dv, ctx.keys), None, None
