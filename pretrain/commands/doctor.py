@@ -123,7 +123,7 @@ def _training_step() -> Finding:
     try:
         with tempfile.TemporaryDirectory() as folder:
             run = train(checkpoint_dir=folder, cache_dir=folder, model_size="tiny", num_iterations=1, **data)
-            return Finding(f"trained, saved and exported a tiny model; loss {read_rows(run)[0]['loss']}")
+            return Finding(f"trained, saved and exported a tiny model; loss {read_rows(run)[0]['loss']:.2f}")
     finally:
         logger.enable("pretrain")
 
