@@ -1,6 +1,6 @@
 """Hold `pretrain plan`'s memory figure against the peak resident memory of real runs on the CPU.
 
-python benchmarks/plan_accuracy.py [--configs zero1 zero3] [--sizes tiny] [--ranks 2] [training flags]
+python -m benchmarks.plan_accuracy [--configs zero1 zero3] [--sizes tiny] [--ranks 2] [training flags]
 
 Exits with 1 if an estimate is off by more than a quarter.
 """
