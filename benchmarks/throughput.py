@@ -29,11 +29,13 @@ def default_text(folder: Path) -> Path:
     return folder / "text.txt"
 
 
-def one_round(text: Path, steps: int, size: dict[str, Any], flags: dict[str, Any]) -> dict[str, tuple[float, float]]:
+def one_round(
+    text: Path, steps: int, classic_steps: int, size: dict[str, Any], flags: dict[str, Any]
+) -> dict[str, tuple[float, float]]:
     """Real tokens a second and peak memory: the GPU's if there is one, else the whole process's."""
     results = {}
-    for name in ("classic", "trainer"):
-        measured = measure([*BASELINES, name, text], **size)
+    for name, length in {"classic": {"steps": classic_steps}, "trainer": {}}.items():
+        measured = measure([*BASELINES, name, text], **size, **length)
         results[name] = measured.result["tokens_per_second"], measured.result["gpu_gb"] or measured.peak_gb
     is_on_gpu = bool(measured.result["gpu_gb"])
     dtype = "bf16" if measured.result["bf16"] else "fp32"
@@ -46,14 +48,19 @@ def one_round(text: Path, steps: int, size: dict[str, Any], flags: dict[str, Any
 
 
 def main(
-    text: str | None = None, rounds: int = 3, steps: int = 200, model_size: str | None = None, **flags: Any
+    text: str | None = None,
+    rounds: int = 3,
+    steps: int = 200,
+    model_size: str | None = None,
+    classic_steps: int = 45,
+    **flags: Any,
 ) -> None:
-    """Other flags go to this trainer alone."""
+    """`steps` and other flags go to this trainer alone. Trainer's steps are fixed, by its grouping of lengths."""
     size = {"model_size": model_size} if model_size else {}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(str(text)).resolve() if text else default_text(Path(folder))
         trained(dataset=path, num_iterations=1, validation_fraction=0)  # fills the caches, and builds CPU Adam
-        results = [one_round(path, steps, size, flags) for _ in range(rounds)]
+        results = [one_round(path, steps, classic_steps, size, flags) for _ in range(rounds)]
     speeds, memories = ({name: median(x[name][part] for x in results) for name in results[0]} for part in (0, 1))
     faster = max(speeds["classic"], speeds["trainer"])
     peak = measure([*BASELINES, "peak"]).result
