@@ -51,7 +51,10 @@ def released(request, tmp_path_factory):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_released_run_resumes_to_the_result_that_its_release_gives(name, released):
     folder, _ = released
-    assert_same_run(train(load_checkpoint_dir=folder / f"{name}.stopped"), folder / name, 1e-4)
+    resumed = train(load_checkpoint_dir=folder / f"{name}.stopped")
+    assert_same_run(resumed, folder / name, 1e-4)
+    # These runs are too short to show a later recipe's schedule in their losses.
+    assert json.loads((resumed / "hparams.json").read_text())["widen_within"] is None
 
 
 def test_the_default_recipe_still_gives_the_released_run(released, tmp_path):

@@ -98,6 +98,7 @@ class ModelFlags:
     attention_window: int | None = flag(None, "At first, 2 layers in 3 see this many tokens to a side.", at_least(1))
     widen_from: float = flag(0.3, "Share of the run at which that window starts to widen.", SHARE)
     widen_until: float = flag(0.7, "Share of the run by which attention is the stock model's.", SHARE)
+    widen_within: int | None = flag(None, "Widen sooner if that share is more than this many steps.", at_least(1))
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ _DROPS = {
     "tokenizer": ("new_tokenizer", "vocab_size"),
     "new_tokenizer": ("tokenizer",),
     "init_from": (*_FROM_THE_MODEL, "tokenizer", "new_tokenizer", "vocab_size", *FROM_SCRATCH_FLAGS),
+    "widen_from": ("widen_within",),
+    "widen_until": ("widen_within",),
     "num_iterations": ("epochs",),
     "epochs": ("num_iterations",),
     "batch_size": ("tokens_per_batch",),

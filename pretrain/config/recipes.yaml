@@ -22,8 +22,9 @@ fast:
     base: {lr: 8.0e-4, tokens_per_batch: 8192, sampled_vocabulary: null}
     large: {lr: 5.0e-4, tokens_per_batch: 8192, gradient_accumulation_steps: 2, sampled_vocabulary: null}
   # Adam stays on the first plateau at this rate. The decay keeps the weights from growing without end.
+  # This pair is off the plateau after some 300 steps, and from then on a narrow window holds it back.
   modernbert with muon:
-    flags: {lr: 6.0e-3, weight_decay: 0.05}
+    flags: {lr: 6.0e-3, weight_decay: 0.05, widen_within: 600}
     small: {lr: 3.0e-3}
     base: {lr: 8.0e-4}
     large: {lr: 5.0e-4}

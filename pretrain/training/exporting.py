@@ -18,12 +18,12 @@ from pretrain.training.saved_state import SavedState
 from pretrain.training.schedule import window_at
 
 
-def current_window(config: Any, flags: Flags, share: float, for_export: bool) -> int | None:
+def current_window(config: Any, flags: Flags, step: int, share: float, for_export: bool) -> int | None:
     """What is validated is what is exported, so both have the window only if the stock class can."""
     architecture = architecture_of(config)
     if architecture is None or flags.attention_window is None:
         return None
-    window = window_at(flags, share, architecture.stock_window(config))
+    window = window_at(flags, step, share, architecture.stock_window(config))
     return None if for_export and window and not architecture.with_window(config, window) else window
 
 
@@ -37,7 +37,7 @@ def write_language_model(
     step: int,
     share: float,
 ) -> None:
-    window, architecture = current_window(config, flags, share, for_export=True), architecture_of(config)
+    window, architecture = current_window(config, flags, step, share, for_export=True), architecture_of(config)
     if window and architecture:
         config = architecture.with_window(config, window)
     write_model(folder, blank_model(config), weights, tokenizer)

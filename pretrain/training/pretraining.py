@@ -118,7 +118,7 @@ class Pretraining(Task):
     def manner(self, step: int, share: float, validating: bool = False) -> Manner:
         # Drawn for the step, so that all its ranks and micro-steps use the same one.
         sample = self._sampler.sample(uniform(mix(self.flags.seed, step, _SAMPLE))[0]) if self._sampler else None
-        window = current_window(self.config, self.flags, share, validating)
+        window = current_window(self.config, self.flags, step, share, validating)
         return replace(super().manner(step, share), window=window, sample=sample)
 
     def validate(self, model: Any, split: Split, ranks: Ranks) -> Scores:

@@ -42,8 +42,10 @@ def warmup_steps(flags: Flags) -> int:
     return 0 if flags.train_minutes else round(flags.warmup * (flags.num_iterations or 0))
 
 
-def window_at(flags: Flags, share: float, stock_window: int) -> int | None:
+def window_at(flags: Flags, step: int, share: float, stock_window: int) -> int | None:
     """None once attention is the stock model's."""
+    if flags.widen_within:
+        share = max(share, flags.widen_until * (step / flags.widen_within))
     if flags.attention_window is None or share >= flags.widen_until:
         return None
     widened = (share - flags.widen_from) / (flags.widen_until - flags.widen_from) if share > flags.widen_from else 0

@@ -72,6 +72,13 @@ def test_the_recipe_yields_to_every_explicit_flag_and_suits_each_architecture(tm
     assert flags_of(recipe="fast", arch="gpt2").attention_window is None
 
 
+@pytest.mark.parametrize("share", ["widen_from", "widen_until"])
+def test_a_given_share_of_widening_is_not_hastened_by_the_recipe(share):
+    assert flags_of(recipe="fast").widen_within
+    assert flags_of(recipe="fast", **{share: 0.5}).widen_within is None
+    assert flags_of(recipe="fast", widen_within=50, **{share: 0.5}).widen_within == 50
+
+
 @pytest.mark.parametrize(
     "values",
     [

@@ -36,8 +36,17 @@ def test_by_the_clock_a_share_of_warm_up_is_a_share_of_the_time():
 
 def test_the_window_widens_geometrically_to_the_stock_one():
     flags = Flags(attention_window=2)
-    assert [window_at(flags, share, 32) for share in (0, 0.3, 0.4, 0.5, 0.6, 0.7, 1)] == [2, 2, 4, 8, 16, None, None]
-    assert window_at(Flags(), 0, 32) is None
+    assert [window_at(flags, x, x / 10, 32) for x in (0, 3, 4, 5, 6, 7, 10)] == [2, 2, 4, 8, 16, None, None]
+    assert window_at(Flags(), 0, 0, 32) is None
+
+
+@pytest.mark.parametrize(
+    ("length", "expected"),
+    [(500, [2, 16, None, None, None]), (1000, [2, 2, 4, 16, None]), (10**6, [2, 2, 4, 16, None])],
+)
+def test_widen_within_hastens_long_runs_alone(length, expected):
+    flags = Flags(attention_window=2, widen_within=700)
+    assert [window_at(flags, step, step / length, 32) for step in (1, 300, 400, 600, 700)] == expected
 
 
 def test_a_run_by_the_clock_counts_across_resumes_and_ends_decayed(tmp_path, log):

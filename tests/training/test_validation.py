@@ -65,15 +65,17 @@ def test_patience_and_the_best_model_survive_a_resume_and_pruning(held_out, tmp_
     assert "already finished" in log[-1] and "--patience" in log[-1]
 
 
-@pytest.mark.parametrize("arch", ["modernbert", "roberta"])
-def test_an_exported_model_is_the_validated_one_while_the_window_is_narrow(arch, held_out, tmp_path):
-    flags = {"recipe": "fast", "arch": arch, "lr": 0.02, "num_iterations": 60, "eval_every": 15}
+@pytest.mark.parametrize(
+    ("arch", "within", "window"), [("modernbert", None, 2), ("modernbert", 30, 3), ("roberta", None, 2)]
+)
+def test_an_exported_model_is_the_validated_one_while_the_window_is_narrow(arch, within, window, held_out, tmp_path):
+    flags = {"recipe": "fast", "arch": arch, "lr": 0.02, "num_iterations": 60, "eval_every": 15, "widen_within": within}
     assert run_case(tiny(tmp_path, **flags, validation_dataset=held_out, stop_at=15))[0] == 143
     export(str(tmp_path / "run"), output=str(tmp_path / "early"))
     loss = evaluate(str(tmp_path / "early"), dataset=held_out, max_seq_length=48)["loss"]
     assert loss == pytest.approx(column(tmp_path / "run", "val_loss")[0], abs=1e-5)
     if arch == "modernbert":
-        assert files.read_json(tmp_path / "early" / "config.json")["local_attention"] == 4
+        assert files.read_json(tmp_path / "early" / "config.json")["local_attention"] == 2 * window
         run = train(load_checkpoint_dir=tmp_path / "run")
         assert files.read_json(run / "model" / "config.json")["local_attention"] == 128
 
