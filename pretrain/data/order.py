@@ -13,6 +13,7 @@ from pretrain.data.sequences import Sequences, Table, join
 
 _ORDER, _MASK = 1, 2
 _STEPS_TO_ESTIMATE = 2000
+_STEPS_TO_JUDGE_FILL = 100
 
 
 class Feed(Protocol):
@@ -104,6 +105,16 @@ class Order:
             if sum(offsets) >= wanted:
                 return steps
         return int(np.ceil(wanted / sum(offsets) * _STEPS_TO_ESTIMATE))
+
+    def tokens_in(self, steps: int, split: Split) -> float:
+        """An estimate. Whole sequences seldom fill a token budget, so the first steps show how far they do."""
+        if not split.by_tokens or not steps:
+            return steps * split.per_step * self.mean_length
+        offsets, tokens, judged = [0] * len(self._tables), 0, min(steps, _STEPS_TO_JUDGE_FILL)
+        for _ in range(judged):
+            picks, offsets = self.step(offsets, split)
+            tokens += int(picks.lengths.sum())
+        return tokens * steps / judged
 
 
 def deal(lengths: np.ndarray, slots: int, same_counts: bool) -> list[np.ndarray]:

@@ -106,7 +106,7 @@ class Pretraining(Task):
         supply, validation = self._data.supply, self._data.validation
         size = "streamed"
         if isinstance(supply, Order):
-            trained = (steps or 0) * split.per_step * (1 if split.by_tokens else supply.mean_length)
+            trained = supply.tokens_in(steps or 0, split)
             for source, share in zip(self._data.sources, supply.shares, strict=True) if steps else ():
                 warn_of_repeats(source.name, source.summary["text_tokens"], trained * share)
             size = f"{supply.tokens:,} tokens" + (f", {trained / supply.tokens:,.2f} epochs" if steps else "")

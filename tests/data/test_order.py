@@ -119,6 +119,13 @@ def test_epochs_become_steps():
     assert order.steps_for(3, Split(64, True, 1, 1)) == 30
 
 
+@pytest.mark.parametrize("steps", [0, 3, 5000])
+def test_the_tokens_of_a_run_leave_out_the_unfilled_part_of_a_budget(steps):
+    order = Order([table_of([4] * 100)], None, 0)
+    assert order.tokens_in(steps, Split(8, False, 2, 1)) == pytest.approx(8 * 6 * steps)
+    assert order.tokens_in(steps, Split(64, True, 1, 1)) == 60 * steps
+
+
 def test_micro_batches_get_about_equal_work():
     lengths = np.array([100, 90, 50, 40, 10, 10])
     for same_counts in (True, False):
