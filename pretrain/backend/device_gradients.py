@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pretrain.backend import compat
-from pretrain.model.main_grad import MainGrad
+from pretrain.model.main_grad import MainGrad, MainGrads
 
 _ELEMENTS_PER_COPY = 2**26  # each copy to the host is first converted to fp32 on the device
 _INTERNALS = (
@@ -46,26 +46,18 @@ class DeviceGradients:
         self._zero, self._rank, self._ranks = zero, dist.get_rank(), dist.get_world_size()
         self._sums = [torch.zeros_like(x, dtype=zero.gradient_accumulation_dtype) for x in zero.bit16_groups_flat]
         self._partitions = [sums.chunk(self._ranks)[self._rank] for sums in self._sums]
-        self._main_grads = {
-            x: MainGrad(sums.narrow(0, x.storage_offset(), x.numel()).view(x.shape))
+        self._main_grads = MainGrads(
+            (x, MainGrad(sums.narrow(0, x.storage_offset(), x.numel()).view(x.shape)))
             for sums, parameters in zip(self._sums, zero.bit16_groups, strict=True)
             for x in parameters
-        }
-        zero.process_gradients, zero.reduce_gradients = self._take, self._reduce
+        )
+        zero.process_gradients, zero.reduce_gradients = self._main_grads.take, self._reduce
         # A gradient that overflows has a norm that is not finite, and DeepSpeed skips the step for that too.
         zero.scaled_global_norm, zero.has_overflow = self._norm, lambda *arguments, **options: False
 
-    def _take(self, parameter: Tensor, group: int) -> None:
-        if parameter.grad is not None:
-            self._main_grads[parameter].add(parameter.grad)
-            parameter.grad = None
-
     def _reduce(self, pipeline_parallel: bool = False) -> None:
         """Leave the mean over the ranks where DeepSpeed's update reads it."""
-        for main_grad in self._main_grads.values():
-            if main_grad.is_stale:
-                main_grad.total.zero_()
-            main_grad.is_stale = True
+        self._main_grads.end_step()
         zero = self._zero
         for number, (sums, own) in enumerate(zip(self._sums, self._partitions, strict=True)):
             if self._ranks > 1:

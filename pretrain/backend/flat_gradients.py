@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pretrain.backend import compat
-from pretrain.model.main_grad import MainGrad
+from pretrain.model.main_grad import MainGrad, MainGrads
 
 _NORM_BLOCK = 4096
 _GATHER = "all_gather_dp_groups"
@@ -48,7 +48,7 @@ class FlatGradients:
         self._masters = zero.single_partition_of_fp32_groups
         self._sums = [torch.zeros(self._ranks, master.numel()) for master in self._masters]
         self._arrived = [torch.empty(self._ranks - 1, master.numel()) for master in self._masters]
-        self._main_grads: dict[Tensor, MainGrad] = {}
+        self._main_grads = MainGrads()
         for number, sums in enumerate(self._sums):
             self._masters[number].grad = sums[self._rank]
             for parameter in zero.bit16_groups[number]:
@@ -61,24 +61,15 @@ class FlatGradients:
         zero.offload_gradient_dict.clear()  # its views would keep the replaced buffers alive
         zero.temp_grad_buffer_for_cpu_offload = zero.temp_grad_buffer_for_gpu_offload = None
         self._factor = 1.0
-        zero.process_gradients, zero.reduce_gradients = self._take, self._reduce
+        zero.process_gradients, zero.reduce_gradients = self._main_grads.take, self._reduce
         zero.scaled_global_norm, zero.unscale_and_clip_grads = self._norm, self._note_factor
         zero.reset_cpu_buffers = lambda: None
         self._plain_step, zero._optimizer_step = zero._optimizer_step, self._step
         zero.step = compat.replacing(sys.modules[type(zero).__module__], _GATHER, self._all_gather_weights)(zero.step)
 
-    def _take(self, parameter: Tensor, group: int) -> None:
-        """Take a gradient as soon as it is ready. Micro-steps add up in fp32."""
-        if parameter.grad is not None:
-            self._main_grads[parameter].add(parameter.grad)
-            parameter.grad = None
-
     def _reduce(self, pipeline_parallel: bool = False) -> None:
         """Reduce-scatter the gradient, leaving the sum over the ranks and not the mean."""
-        for main_grad in self._main_grads.values():
-            if main_grad.is_stale:
-                main_grad.total.zero_()
-            main_grad.is_stale = True
+        self._main_grads.end_step()
         for sums, arrived in zip(self._sums, self._arrived, strict=True):
             self._swap([sums[rank] for rank in self._others], list(arrived))
             for part in arrived:

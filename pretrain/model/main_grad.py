@@ -36,6 +36,23 @@ class MainGrad:
             self.total.add_(gradient)
 
 
+class MainGrads(dict[Tensor, MainGrad]):
+    """This maps each weight of a model to its buffer."""
+
+    def take(self, weight: Tensor, group: int) -> None:
+        """Move a gradient into its buffer as soon as it is ready. ZeRO's hook passes the weight's group too."""
+        if weight.grad is not None:
+            self[weight].add(weight.grad)
+            weight.grad = None
+
+    def end_step(self) -> None:
+        """Zero the buffers of the weights that got no gradient, and let the next step overwrite all."""
+        for main_grad in self.values():
+            if main_grad.is_stale:
+                main_grad.total.zero_()
+            main_grad.is_stale = True
+
+
 def main_grad_of(weight: Tensor) -> MainGrad | None:
     """Return the weight's gradient buffer, if it has one. Only such a weight may get a sparse gradient."""
     return getattr(weight, _ATTRIBUTE, None)
