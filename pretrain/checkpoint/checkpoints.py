@@ -78,11 +78,11 @@ def prune(run: Path, keep: int, spared: Iterable[int | None] = ()) -> None:
 
     Step 0 stands in for --init_from only until there is another.
     """
-    steps = kept_steps(run)
-    kept = {*(step for step in steps[-keep:] if step), steps[-1], last_healthy_step(run)}
-    kept |= {step for step, state in kept_states(run).items() if state.is_decay_start}
-    for step in set(steps) - kept - set(spared):
-        files.remove_folder(folder_of(run, step))
+    steps, states = kept_steps(run), kept_states(run)
+    newest = [step for step in steps[-keep:] if step] or steps[-1:]
+    healthy = [step for step, state in states.items() if state.is_healthy]
+    decay_starts = [step for step, state in states.items() if state.is_decay_start]
+    keep_only(run, [*newest, *healthy[-1:], *decay_starts, *spared])
 
 
 def keep_only(run: Path, steps: Iterable[int | None]) -> None:
