@@ -20,7 +20,7 @@ _STEP_IN_OLD_CARDS = re.compile(r" for ([\d,]+) steps? with `pretrain`")
 def write_manifest(folder: Path, step: int) -> None:
     """Only the weights get a checksum, since people edit the card and the config before they publish a model."""
     checksums = {path.name: files.checksum(path) for path in folder.glob("*.safetensors")}
-    names = sorted(path.name for path in folder.iterdir() if path.name != layout.CARD)
+    names = sorted({str(path.relative_to(folder)) for path in folder.rglob("*")} - {layout.CARD})
     files.write_json(folder / layout.EXPORT_MANIFEST, {"step": step, "files": names, "sha256": checksums})
 
 

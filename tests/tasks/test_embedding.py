@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import random
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -198,6 +199,14 @@ def test_a_stopped_run_resumes_bit_for_bit(trained, encoder, flags, tmp_path):
         finetune(load_checkpoint_dir=tmp_path / "run", contrastive_temperature=0.1)
     finetune(load_checkpoint_dir=tmp_path / "run")
     jobs.assert_same_run(tmp_path / "run", trained["run"])
+
+
+def test_a_finished_run_mends_its_pooling_file(trained, tmp_path):
+    run = shutil.copytree(trained["run"], tmp_path / "run")
+    whole = (pooling := run / "model" / "1_Pooling" / "config.json").read_bytes()
+    pooling.write_bytes(whole[:10])
+    finetune(load_checkpoint_dir=run)
+    assert pooling.read_bytes() == whole
 
 
 def test_the_export_gives_sentence_transformers_the_same_vectors(trained, flags, tmp_path):
