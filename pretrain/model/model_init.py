@@ -48,6 +48,7 @@ def from_pretrained(
     """Take --init_from's model for further pretraining, at the size, length and vocabulary that the flags ask for."""
     stored = StoredModel(str(flags.init_from), "--init_from")
     config = _resized_config(stored, flags, given, max_seq_length)
+    vars(config).pop(layout.INPUTS, None)  # else `predict` would take the result for the fine-tuned model
     if tokenizer_name == flags.init_from and not flags.add_tokens:
         return adopt(config, stored.tokenizer, flags, given, max_seq_length)
     corpora = corpora or open_corpora(flags, flags.streaming)

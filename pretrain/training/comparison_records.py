@@ -50,7 +50,9 @@ def comparison_table(records: Sequence[Record]) -> str:
         rows = zip(labels, *columns, strict=True)
         return table([row for row in rows if any(row[1:])])
     header = ["model", *records[0]["mean"], "seeds", "lr"]
-    return table([header, *map(_task_row, records)])
+    baselines = records[0]["results"][0].get("baselines", {})
+    untrained = [[name, *(_cell(x[metric], None, 4) for metric in records[0]["mean"])] for name, x in baselines.items()]
+    return table([header, *map(_task_row, records), *untrained])
 
 
 def _task_row(record: Record) -> list[str]:

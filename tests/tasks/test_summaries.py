@@ -10,6 +10,8 @@ import torch
 from pretrain import RunStopped, UsageError, compare, finetune, predict
 from pretrain.commands.runs import export
 from pretrain.tasks.base.rouge import ROUGES, rouge_scores
+from pretrain.train import train
+from pretrain.training.compare import comparison_table
 from tests import forks, jobs
 from tests.case_runner import stopping_at
 from tests.tasks.ranks import finetune_all
@@ -195,6 +197,22 @@ def test_bad_flags_make_no_run(encoder, flags, tmp_path, model, kind, more, mess
         with pytest.raises(UsageError, match=message):
             command(encoder(model), **flags(kind, **more), checkpoint_dir=tmp_path / "runs")
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_comparison_shows_the_baselines(encoder, flags):
+    (record,) = compare(encoder(), **flags("extractive"), seeds=1)
+    baselines = record["results"][0]["baselines"]
+    assert [line.split() for line in comparison_table([record]).splitlines()[2:]] == [
+        [name, *(f"{baselines[name][metric]:.4f}" for metric in ROUGES)] for name in ("first_sentences", "oracle")
+    ]
+
+
+def test_pretraining_on_from_a_summariser_gives_a_plain_language_model(encoder, flags, tmp_path):
+    source = finetune(encoder(), **flags("none"), checkpoint_dir=tmp_path)["model"]
+    steps = {"dataset": "sample", "num_iterations": 1, "eval_every": 0, "dtype": "fp32"}
+    run = train(init_from=source, **steps, checkpoint_dir=tmp_path)
+    with pytest.raises(UsageError, match="finetune"):
+        predicted(run, tmp_path, [{"text": "we saw rome"}])
 
 
 def test_a_suite_gives_a_flag_to_the_tasks_that_take_it(encoder, flags, tmp_path):
