@@ -24,11 +24,8 @@ _ACTIVATIONS_FRACTION = 0.5
 _OFFLOADED_BYTES = 16
 
 
-def config_for(build_model: Callable[[], PackedModel], flags: EngineFlags, ctx: DistContext) -> str:
-    """Name the fastest config for the job's smallest GPU. On a CPU that is the default, which `flags` holds."""
-    memory = gpu_memory(ctx.device)
-    if memory is None:
-        return flags.ds_config
+def config_for(build_model: Callable[[], PackedModel], flags: EngineFlags, memory: int, ctx: DistContext) -> str:
+    """Name the fastest config for the job's smallest GPU, this rank's having `memory` bytes."""
     with torch.device("meta"):
         weights = build_model().weight_count
     return fastest_that_fits(flags, weights, ctx.data_size, min(ctx.all_gather(memory)))

@@ -12,6 +12,7 @@ import yaml
 
 from pretrain.config.flags import DEFAULT_DATASET, DEFAULT_DATASET_CONFIG, Flags
 from pretrain.config.paths import absolute_if_local, with_absolute_paths
+from pretrain.config.scaling import for_size
 from pretrain.config.spec import Resume, parse_values, specs_of
 from pretrain.errors import UsageError
 
@@ -94,7 +95,8 @@ def read_request(values: Mapping[str, Any], flags_class: type[Flags] = Flags) ->
                 own = {name: value for name, value in level.items() if name != "init_from"}
                 level = overridden(_recipe_for_going_on(recipe, bool(typed.get("shrink"))), own) | level
             else:
-                given = overridden(given, _recipe(recipe, [arch, f"{arch} with {optimizer}"], size))
+                tuned = _recipe(recipe, [arch, f"{arch} with {optimizer}"], size)
+                given = overridden(given, tuned and tuned | for_size(tuned, sizes(size, arch) | typed, optimizer))
             level = sizes(level.get("model_size"), arch) | level
         given = overridden(given, level)
     return Request(typed, given, flags_class)

@@ -1,5 +1,5 @@
 # What --recipe expands to: `common`, then the architecture's part, then its part for the optimizer.
-# In each, `flags`, then the model size's entry.
+# In each, `flags`, then the model size's entry. scaling.py then fits the rate, weight decay and batch to the run.
 fast:
   common:
     flags:
@@ -17,22 +17,16 @@ fast:
       decay_fraction: 0.4
       adam_beta2: 0.98
       weight_decay: 0.01
-    small: {lr: 1.5e-3, tokens_per_batch: 4096}
     # From here on the layers outweigh the vocabulary, so sampling it gains little.
-    base: {lr: 8.0e-4, tokens_per_batch: 8192, sampled_vocabulary: null}
-    large: {lr: 5.0e-4, tokens_per_batch: 8192, gradient_accumulation_steps: 2, sampled_vocabulary: null}
+    base: {sampled_vocabulary: null}
+    large: {sampled_vocabulary: null}
   # Adam stays on the first plateau at this rate. The decay keeps the weights from growing without end.
   # This pair is off the plateau after some 300 steps, and from then on a narrow window holds it back.
   modernbert with muon:
     flags: {lr: 6.0e-3, weight_decay: 0.05, widen_within: 600, rescale_export: true}
-    small: {lr: 3.0e-3}
-    base: {lr: 8.0e-4}
-    large: {lr: 5.0e-4}
   # Post-LayerNorm models diverge at the pre-LayerNorm learning rate.
   roberta: &post_norm
     flags: {optimizer: adam, lr: 5.0e-4}
-    base: {lr: 2.0e-4}
-    large: {lr: 1.0e-4}
   bert: *post_norm
   gpt2:
     flags: {frequency_bias: false, attention_window: null}

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from pretrain.config import checks, deepspeed_file
+from pretrain.config import checks, deepspeed_file, scaling
 from pretrain.config.batch import BatchPlan, initial_plan
 from pretrain.config.flags import Flags
-from pretrain.config.levels import read_request
+from pretrain.config.levels import Request, read_request
 from pretrain.config.spec import parse_values, split_words
 from pretrain.distributed import hardware
 from pretrain.errors import UsageError
@@ -75,7 +75,7 @@ def make_plan(values: Mapping[str, Any]) -> Plan:
     text = judge_text(flags, options)
     if flags.epochs and not text.tokens:
         raise UsageError("--epochs needs the corpus's size; give --corpus_tokens, as `pretrain prepare` prints it")
-    work = Workload(flags, model, text, split, _dtype(flags.dtype, machines), machines)
+    work = _with_recipe_fitted(Workload(flags, model, text, split, _dtype(flags.dtype, machines), machines), request)
 
     templates = {name: deepspeed_file.read_ds_config(name) for name in deepspeed_file.shipped_configs()}
     asked = next((name for name, shipped in templates.items() if shipped == template), flags.ds_config)
@@ -91,6 +91,12 @@ def make_plan(values: Mapping[str, Any]) -> Plan:
     command = launch_command(values | changes, machines) if chosen.fits else None
     budget = budget_of(work, chosen.tokens, chosen.hours)
     return Plan(work, estimates, own, recommended, chosen, command, budget, pitfalls(work, budget))
+
+
+def _with_recipe_fitted(work: Workload, request: Request) -> Workload:
+    values = scaling.for_length(work.flags, request.typed, work.split, not work.machines.is_cpu, work.steps_for)
+    flags = replace(work.flags, **values)
+    return replace(work, flags=flags, split=initial_plan(flags, request.given, work.split.ranks, flags.max_seq_length))
 
 
 def _take(kind: type, values: dict[str, Any]) -> Any:

@@ -129,9 +129,11 @@ class Workload:
     @property
     def steps(self) -> int | None:
         """The run takes this many steps, or None if only a time limit ends it."""
-        if self.flags.epochs and self.text.tokens:
-            return math.ceil(self.flags.epochs * self.text.tokens / self.tokens_per_step)
-        return self.flags.num_iterations
+        return self.steps_for(self.flags.epochs) if self.flags.epochs else self.flags.num_iterations
+
+    def steps_for(self, epochs: float) -> int:
+        assert self.text.tokens
+        return math.ceil(epochs * self.text.tokens / self.tokens_per_step)
 
     @property
     def layer_flops_per_step(self) -> float:

@@ -39,6 +39,7 @@ _PATHS_THAT_MAY_DIFFER = ("cache_dir", "ds_config", "init_from", "fork_from")
 class JobConfig:
     flags: Flags
     given: dict[str, Any]
+    typed: dict[str, Any]  # those of the given flags that no recipe or size gave
     ds_template: dict[str, Any]
     ds_keys: dict[str, str]  # by flag, the key of --ds_config that set it
     scheduler: Scheduler | None
@@ -103,7 +104,7 @@ def read_job_config(values: Mapping[str, Any], flags_class: type[Flags] = Flags)
     check_trackers(flags.tracker_names)
     cache_folder(flags.cache_dir)
     start = (is_resume, step, asked.auto_resume, parent, local_copy)
-    return JobConfig(flags, given, template, ds_keys, scheduler, run.path, *start)
+    return JobConfig(flags, given, request.typed, template, ds_keys, scheduler, run.path, *start)
 
 
 def _local_run(asked: Flags) -> tuple[RunDirectory, int | None]:

@@ -12,7 +12,7 @@ from pretrain.backend.shards import SavedState
 from pretrain.checkpoint import checkpoints
 from pretrain.checkpoint.recovery import ResumePoint
 from pretrain.checkpoint.trainer_state import TrainerState
-from pretrain.config import checks, deepspeed_file
+from pretrain.config import checks, deepspeed_file, scaling
 from pretrain.config.batch import BatchPlan, initial_plan, resumed_plan
 from pretrain.config.flags import BatchFlags, DataFlags, EngineFlags, Flags, ScheduleFlags
 from pretrain.data.sampler import DataLoader
@@ -66,9 +66,8 @@ class Setup:
     def settle(self, task: Task) -> tuple[Flags, RunMetadata]:
         """Return the flags with the values that the model and the data decide, and the run's metadata."""
         flags, resumed = replace(self._job.flags, **task.spec.flag_values), self._resumed
-        if not resumed and flags.recipe == "fast" and "ds_config" not in self._job.given:
-            flags = replace(flags, ds_config=zero_choice.config_for(task.build_model, flags, self._ctx))
-            self._job = replace(self._job, ds_template=deepspeed_file.read_ds_config(flags.ds_config))
+        if not resumed and flags.recipe == "fast":
+            flags = self._fitted_recipe(task, flags)
         checks.check_combinations(flags, deepspeed_file.zero_stage(self._job.ds_template))
         self._check_data(task, flags)
         with deepspeed_file.naming_keys(self._job.ds_keys):
@@ -86,11 +85,28 @@ class Setup:
                 "more, or name an earlier checkpoint, as in --load_checkpoint_dir RUN/global_stepN"
             )
         start, warmup = self._warmup_span(flags.part(ScheduleFlags))
-        identities = (task.data_identity, task.validation_identity, resumed.metadata.tokenizer_files if resumed else "")
-        torch_adam = self._uses_torch_adam(flags)
         return flags, RunMetadata(
-            plan, warmup, self._dtype, torch_adam, *identities, self._job.scheduler, start, task.teacher_identity
+            split=plan,
+            warmup_start=start,
+            warmup_steps=warmup,
+            scheduler=self._job.scheduler,
+            dtype=self._dtype,
+            torch_adam=self._uses_torch_adam(flags),
+            data=task.data_identity,
+            validation_data=task.validation_identity,
+            tokenizer_files=resumed.metadata.tokenizer_files if resumed else "",
+            teacher=task.teacher_identity,
         )
+
+    def _fitted_recipe(self, task: Task, flags: Flags) -> Flags:
+        """Fit the fast recipe's batch, rate and ZeRO config to the run's length and its devices."""
+        ctx, plan = self._ctx, self._batch_plan(flags)
+        memory = zero_choice.gpu_memory(ctx.device)
+        values = scaling.for_length(flags, self._job.typed, plan, bool(memory), lambda x: task.steps_for(x, plan))
+        if memory and "ds_config" not in self._job.given:
+            values["ds_config"] = zero_choice.config_for(task.build_model, flags, memory, ctx)
+            self._job = replace(self._job, ds_template=deepspeed_file.read_ds_config(values["ds_config"]))
+        return replace(flags, **values)
 
     def _warmup_span(self, flags: ScheduleFlags) -> tuple[int, int]:
         if self._resumed is None:

@@ -1,0 +1,89 @@
+"""Scaling rules carry the fast recipe's tuned values to other model sizes, devices and run lengths.
+
+docs/training.md gives the rules with their sources, and benchmarks/rates.py checks the rate against a sweep.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pretrain.config.batch import BatchPlan
+from pretrain.config.flags import BatchFlags, Flags
+from pretrain.config.spec import specs_of
+
+# The recipe was tuned at the default size, in runs of up to this many steps. Smaller and shorter runs keep its values.
+_TUNED_STEPS = 4096
+_HORIZON_EXPONENT = -0.32  # Bjorck et al., 2024
+_TOKENS_MULTIPLE = 2048
+# A GPU needs the first to be busy. Beyond the second, a step takes more micro-steps.
+_GPU_MICRO_BATCHES = (16_384, 32_768)
+_FEWEST_STEPS = 1000
+# A rank's FLOP/s, and its most tokens a second. They are nominal, so that the same command always gives the same run.
+_CPU_SPEED, _GPU_SPEED = (1e11, 2e4), (1e14, 1e6)
+
+
+def for_size(recipe: Mapping[str, Any], sizes: Mapping[str, Any], optimizer: str | None) -> dict[str, Any]:
+    """Scale a recipe's rate, weight decay and micro-batch to the model, as muP does (Yang et al., 2022)."""
+    width, depth = (max(1, sizes.get(name, 0) / getattr(Flags, name)) for name in ("h_dim", "num_layers"))
+    # An update of Adam's size has a spectral norm that grows with the width, but with its root if orthogonalised.
+    by_width = math.sqrt(width) if optimizer == "muon" else width
+    by_depth = math.sqrt(depth) if optimizer == "muon" else 1
+    return {
+        "lr": _rounded(recipe["lr"] / by_width / by_depth),
+        "weight_decay": _rounded(recipe["weight_decay"] * by_width),
+        "tokens_per_batch": _whole(recipe["tokens_per_batch"] * width),
+    }
+
+
+def for_length(
+    flags: Flags, typed: Mapping[str, Any], plan: BatchPlan, on_gpu: bool, steps_for: Callable[[float], int]
+) -> dict[str, Any]:
+    """Return the batch and rate that suit a new run's length and device, unless they are among the `typed` flags.
+
+    `plan` is the batch that `flags` give, and `steps_for` counts its steps in a number of epochs.
+    """
+    if flags.recipe != "fast" or flags.init_from:
+        return {}
+    per_step = plan.per_step * (1 if plan.by_tokens else flags.max_seq_length)
+    tokens = steps_for(flags.epochs) * per_step if flags.epochs else math.inf
+    if flags.train_minutes:
+        tokens = min(tokens, 60 * flags.train_minutes * plan.ranks * _tokens_per_second(flags, on_gpu))
+    most_steps = math.inf if flags.epochs else flags.num_iterations or math.inf
+    values: dict[str, Any] = {}
+    if plan.by_tokens and not any(typed.get(name) for name in specs_of(BatchFlags)):
+        size, accumulation = _batch(plan, on_gpu, tokens, most_steps)
+        values |= {"tokens_per_batch": size, "gradient_accumulation_steps": accumulation}
+        per_step = size * accumulation * plan.ranks
+    steps = min(tokens / per_step, most_steps)
+    if flags.optimizer == "muon" and "lr" not in typed and _TUNED_STEPS < steps < math.inf:
+        values["lr"] = max(flags.min_lr, _rounded(flags.lr * (steps / _TUNED_STEPS) ** _HORIZON_EXPONENT))
+    return values
+
+
+def _batch(plan: BatchPlan, on_gpu: bool, tokens: float, most_steps: float) -> tuple[int, int]:
+    """Return a micro-batch's tokens, and their accumulation, for a step of the square root of the run's tokens.
+
+    The critical batch size grows in that way, whatever the model (Zhang et al., 2024). A run that is given in steps
+    gets the device's smallest batch, since a larger one would make it longer.
+    """
+    least = largest = plan.micro_batch_size
+    if on_gpu:
+        least = max(least, _whole(min(_GPU_MICRO_BATCHES[0], tokens / _FEWEST_STEPS / plan.ranks)))
+        largest = max(largest, _GPU_MICRO_BATCHES[1])
+    wanted = math.sqrt(tokens) / plan.ranks if most_steps == math.inf else 0
+    accumulation = max(1, math.ceil(wanted / largest) if on_gpu else int(wanted / largest))
+    return max(least, _whole(min(largest, wanted / accumulation))), accumulation
+
+
+def _tokens_per_second(flags: Flags, on_gpu: bool) -> float:
+    flops, most = _GPU_SPEED if on_gpu else _CPU_SPEED
+    weights = flags.num_layers * flags.h_dim * (4 * flags.h_dim + 3 * flags.ff_dim)
+    return min(most, flops / (6 * weights))
+
+
+def _whole(tokens: float) -> int:
+    return int(tokens // _TOKENS_MULTIPLE) * _TOKENS_MULTIPLE
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
