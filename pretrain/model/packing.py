@@ -149,7 +149,8 @@ def aligned(size: int) -> int:
 def rounded(batch: Batch) -> Batch:
     """Append padding sequences that round up the counts of tokens and of predictions. They have no targets."""
     predicted = round_up(batch.num_targets, 8)
-    return extended(batch, round_up(batch.num_tokens + predicted - batch.num_targets, 8), predicted)
+    # One token holds all added predictions. More would push a full batch of 2,048 tokens into the next size, 2,304.
+    return extended(batch, round_up(batch.num_tokens + (predicted > batch.num_targets), 8), predicted)
 
 
 def fixed_shape_for(most_tokens: int, their_targets: int) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from pretrain.data.masking import Masking, NextToken
 from pretrain.data.rng import splitmix64
 from pretrain.data.sequences import Sequences
 from pretrain.data.tokenization import Vocabulary
-from pretrain.model import attention, blocked_head, head, hf_models
+from pretrain.model import attention, blocked_head, head, hf_models, sampled_loss
 from pretrain.model.attention import blocks, varlen
 from pretrain.model.hf_models import write_model
 from pretrain.model.language_model import LanguageModel
@@ -314,3 +314,32 @@ def test_on_a_gpu(arch, tokenizer):
         assert_same(ours(stock.bfloat16(), batch, fast_kernel=True), theirs(stock, batch), 0.05)
         assert_same(ours(stock, batch, fast_kernel=True, compiled=True), theirs(stock, batch), 0.05)
         assert varlen.trusts_fast_kernel(make(arch, tokenizer, dropout=0.1).config, stock.device, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
+def test_the_fused_sampled_loss_equals_cross_entropy_over_the_target_and_the_sample(dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(sampled_loss, "_ELEMENTS_PER_CHUNK", 7 * 40)
+    torch.manual_seed(0)
+    sample, targets = VocabularySampler.of(10**4 // np.arange(1, 101), 40).sample(0.3), np.arange(0, 90, 3)
+    packed = PackedBatch(Batch(np.arange(30), np.array([30]), np.arange(30), targets), torch.device("cpu"))
+    # The last two rows of the hidden states are padding.
+    inputs = [(torch.randn(shape) / 2).to(dtype).requires_grad_() for shape in [(32, 16), (100, 16), (100,)]]
+    found = sampled_loss.sampled_cross_entropy(*inputs, packed, sample)
+
+    hidden, weight, bias = exact = [x.detach().double().requires_grad_() for x in inputs]
+    logits, is_own = F.linear(hidden[:30], weight, bias), torch.from_numpy(sample.ids == targets[:, None])
+    assert 0 < is_own.sum() < len(targets)
+    negatives = (logits[:, sample.ids] + torch.from_numpy(sample.corrections)).masked_fill(is_own, -torch.inf)
+    scores = torch.cat([logits[np.arange(30), targets][:, None], negatives], 1)
+    expected = F.cross_entropy(scores, torch.zeros(30, dtype=torch.long), reduction="sum")
+    assert found.item() == pytest.approx(expected.item(), rel=tolerance)
+    for gradient, wanted in zip(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, exact), strict=True):
+        assert (gradient - wanted).norm() < tolerance * wanted.norm()
+
+
+def test_padded_predictions_dont_push_a_full_batch_into_the_next_size(tokenizer):
+    stock = make("modernbert", tokenizer)
+    batch = batch_for(stock, tokenizer, (120, 120, 15))
+    packed = LanguageModel(stock).pack_padded(batch)
+    assert len(packed.ids) == 256 and len(packed.predicted) > batch.num_targets + 1
+    assert_same(ours(stock, batch), theirs(stock, batch))
