@@ -232,9 +232,8 @@ class Uploader:
             return
         kept = {checkpoints.folder_of(self._run, step).name for step in checkpoints.kept_steps(self._run)}
         kept |= {exports.retired(self._run, state.best_step).name for state in states.values()}
-        for folder in sorted(set(map(remote_layout.top, listing)) - kept - {layout.FINAL_MODEL, layout.BEST_MODEL})[
-            ::-1
-        ]:
+        kept |= {layout.FINAL_MODEL, layout.BEST_MODEL}
+        for folder in sorted(set(map(remote_layout.top, listing)) - kept, reverse=True):
             if remote_layout.manifest_of(folder):
                 delete_folder(self._bucket, folder, listing)
 
