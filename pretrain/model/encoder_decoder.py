@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from pretrain.batch import Batch
 from pretrain.experiment import layout
@@ -54,7 +54,7 @@ def _new_decoder_config(encoder: Any) -> Any:
 
 
 def warm_start(model: Any, stored: StoredModel, config: Any, copies: bool) -> None:
-    """Load the stored model, whose config is `config`, into the encoder and the decoder. Cross-attention stays new.
+    """Load the stored model, whose config is `config`, into the encoder and the decoder.
 
     A new decoder takes only the word embeddings, as in BertSumAbs (Liu and Lapata, 2019). A copy takes the layers and
     the language model's head too (Rothe et al., 2020).
@@ -67,8 +67,25 @@ def warm_start(model: Any, stored: StoredModel, config: Any, copies: bool) -> No
     own, theirs = model.decoder.get_input_embeddings(), source.get_input_embeddings()
     if copies:
         model.decoder.load_state_dict(source.state_dict(), strict=False)
+        for layer in filter(_is_post_norm_decoder_layer, model.decoder.modules()):
+            _start_as_identity(layer.crossattention, layer.attention)
     elif own.weight.shape == theirs.weight.shape:
         own.weight.data.copy_(theirs.weight)
+
+
+def _is_post_norm_decoder_layer(module: nn.Module) -> bool:
+    return hasattr(getattr(getattr(module, "crossattention", None), "output", None), "LayerNorm")
+
+
+def _start_as_identity(cross: Any, own: Any) -> None:
+    """Insert BERT's cross-attention without changing what its layer computes (a function-preserving initialisation).
+
+    A fresh one ends in a LayerNorm that would undo the gain and bias which the rest of the layer was trained on.
+    """
+    cross.self.load_state_dict(own.self.state_dict(), strict=False)
+    nn.init.zeros_(cross.output.dense.weight)
+    cross.output.LayerNorm.load_state_dict(own.output.LayerNorm.state_dict())
+    own.output.LayerNorm.reset_parameters()
 
 
 class EncoderDecoder(Seq2Seq):

@@ -1,6 +1,7 @@
 """The summarisers' losses, gradients and searches are those of stock transformers."""
 
 import copy
+import shutil
 
 import numpy as np
 import pytest
@@ -28,6 +29,15 @@ def batch(summaries=SUMMARIES):
     return Examples(sequences, places, [], np.concatenate([[*x, END] for x in summaries])).batch(np.arange(2))
 
 
+@torch.no_grad()
+def with_noise(model):
+    """Move each weight, since a new model's LayerNorms are all alike."""
+    torch.manual_seed(0)
+    for weight in model.parameters():
+        weight += 0.05 * torch.randn_like(weight)
+    return model
+
+
 def assert_same_loss_and_gradients(module, stock, stock_logits):
     logits = (stock_logits(*pair) for pair in zip(TEXTS, SUMMARIES, strict=True))
     targets = torch.from_numpy(batch().targets)
@@ -42,22 +52,30 @@ def assert_same_loss_and_gradients(module, stock, stock_logits):
 
 
 @kinds("roberta", "modernbert", rarer=("bert", "gpt2", "distilbert", "electra"))
-def test_an_encoder_decoder_starts_from_the_model_and_trains_as_the_stock_one(encoder, kind):
-    stored = StoredModel(str(encoder(kind)))
+def test_an_encoder_decoder_starts_from_the_model_and_trains_as_the_stock_one(encoder, kind, tmp_path):
+    auto = transformers.AutoModelForCausalLM if kind == "gpt2" else transformers.AutoModelForMaskedLM
+    source = with_noise(auto.from_pretrained(shutil.copytree(encoder(kind), tmp_path / "source")))
+    source.save_pretrained(tmp_path / "source")
+    stored = StoredModel(str(tmp_path / "source"))
     config, copies = stored.config, encoder_decoder.has_decoder_class(stored.config)
     assert copies == (kind not in ("modernbert", "distilbert"))
     config.finetuning_inputs = {}
     stock = hf_models.new_model(encoder_decoder.encoder_decoder_config(config, copies), encoder_decoder.AUTO_CLASS)
     encoder_decoder.warm_start(stock, stored, config, copies)
-    source = stored.load("AutoModelForCausalLM" if kind == "gpt2" else "AutoModelForMaskedLM")
     pairs = [(stock.encoder, source.base_model), (stock.decoder.get_input_embeddings(), source.get_input_embeddings())]
-    for own, theirs in pairs + [(stock.decoder, source)] * copies:
+    for own, theirs in pairs + [(stock.decoder, source)] * (kind == "gpt2"):
         torch.testing.assert_close({name: own.state_dict()[name] for name in theirs.state_dict()}, theirs.state_dict())
 
     def stock_logits(text, summary):
         return stock(torch.tensor([text]), decoder_input_ids=torch.tensor([[START, *summary]])).logits[0]
 
-    module = encoder_decoder.EncoderDecoder(copy.deepcopy(stock.eval()), 0.1).eval()
+    stock.eval()
+    if copies and kind != "gpt2":
+        causal = auto.from_pretrained(tmp_path / "source", is_decoder=True)
+        expected = causal(torch.tensor([[START, *SUMMARIES[1]]])).logits[0]
+        torch.testing.assert_close(stock_logits(TEXTS[1], SUMMARIES[1]), expected, atol=1e-4, rtol=1e-4)
+    with_noise(stock)  # no gradient passes a cross-attention whose output is zero
+    module = encoder_decoder.EncoderDecoder(copy.deepcopy(stock), 0.1).eval()
     assert_same_loss_and_gradients(module, stock, stock_logits)
 
 

@@ -134,9 +134,9 @@ def test_stock_generate_gives_predicts_text_for_any_encoder(encoder, flags, tmp_
 
 def test_the_decoder_has_its_own_rate_and_warmup(encoder, flags, tmp_path):
     """Adam's first step moves a weight by the learning rate."""
-    values = flags("copy", batch_size=17, lr_schedule="constant", weight_decay=0, max_summary_length=1)
+    values = flags("new", batch_size=17, lr_schedule="constant", weight_decay=0, max_summary_length=1)
     result = finetune(encoder(), **values, warmup=2, decoder_lr=0.04, decoder_warmup=10, checkpoint_dir=tmp_path)
-    before, after, name = jobs.weights(encoder()), jobs.weights(result["run"]), "encoder.layer.0.output.dense.weight"
+    before, after, name = jobs.weights(encoder()), jobs.weights(result["run"]), "embeddings.word_embeddings.weight"
     moves = [(after[f"{part}.{name}"] - before[f"bert.{name}"]).abs().max() for part in ("encoder", "decoder.bert")]
     assert moves == pytest.approx([1e-3 / 2, 0.04 / 10], rel=1e-3)
     assert result["truncated_summaries"] == 17 + 20
