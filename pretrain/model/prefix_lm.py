@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.generation.utils import ALL_CACHE_NAMES
+from transformers.modeling_outputs import CausalLMOutput
 
 from pretrain.batch import Batch
 from pretrain.model.hf_models import is_causal, longest_input
@@ -98,7 +99,7 @@ class PrefixLM(Seq2Seq):
 
         starts = torch.full((len(texts.lengths), 1), search.decoder_start_token_id, device=texts.device)
         searcher = _Searcher(self.hf_model, next_logits)
-        return searcher.generate(starts, search, cache=cache, synced_gpus=is_synced)
+        return searcher.generate(starts, search, synced_gpus=is_synced, **{ALL_CACHE_NAMES[0]: cache})
 
     def _prefix_lengths(self, texts: PackedBatch) -> Tensor:
         return texts.to_device(texts.lengths * (not self._is_causal))
@@ -119,8 +120,11 @@ class _Searcher(transformers.PreTrainedModel, transformers.GenerationMixin):
         super().__init__(transformers.PreTrainedConfig(vocab_size=hf_model.config.vocab_size))
         self.hf_model, self._next_logits = hf_model, next_logits
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, cache: Any, **unused: Any) -> dict[str, Any]:
-        return {"input_ids": input_ids[:, -1:], "cache": cache}
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, cache: Any = None, past_key_values: Any = None, **unused: Any
+    ) -> dict[str, Any]:
+        """`generate` takes only arguments that are named here, and transformers 5.17 has its own name for the cache."""
+        return {"input_ids": input_ids[:, -1:]}
 
-    def forward(self, input_ids: Tensor, cache: Any, **unused: Any) -> Any:
-        return CausalLMOutputWithPast(logits=self._next_logits(input_ids), cache=cache)
+    def forward(self, input_ids: Tensor, **unused: Any) -> Any:
+        return CausalLMOutput(logits=self._next_logits(input_ids))
