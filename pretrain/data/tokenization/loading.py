@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, processors
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers, processors
 
 from pretrain import hub
 
@@ -27,6 +27,7 @@ _SENTENCEPIECE_FILES = (
     "spm.model",
     "tokenizer.model",
 )
+_EXTRA_SPACES = Regex(r"\A▁+|▁+\z|(?<=▁)▁+")
 _BRACKETED = re.compile(r"\[.+\]|<.+>")
 
 
@@ -53,7 +54,23 @@ def _from_pretrained(name: str, **options: Any) -> Any:
         unknown = getattr(model, "unk_token", None)
         if type(model).__name__ in ("WordPiece", "WordLevel") and model.token_to_id(unknown) is None:
             raise ValueError(f"its vocabulary lacks the unknown token {unknown}")
+    if "vocab_file" in inferred and class_name != "AutoTokenizer":
+        _follow_spacing(tokenizer.backend_tokenizer, inferred["vocab_file"])
     return tokenizer
+
+
+def _follow_spacing(backend: Any, sentencepiece_file: str) -> None:
+    """Add SentencePiece's dummy prefix and its removal of extra spaces, which transformers 5.17 drops."""
+    from sentencepiece import SentencePieceProcessor
+
+    if backend.pre_tokenizer is not None:
+        return
+    spaced = SentencePieceProcessor(model_proto=Path(sentencepiece_file).read_bytes()).normalize("a  b")
+    if "▁▁" not in spaced:
+        backend.normalizer = normalizers.Sequence([backend.normalizer, normalizers.Replace(_EXTRA_SPACES, "")])
+    if spaced.startswith("▁"):
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
+        backend.decoder = decoders.Sequence([backend.decoder, decoders.Fuse(), decoders.Strip(left=1)])
 
 
 def _describe_folder(folder: Path) -> tuple[str, dict[str, Any]]:

@@ -135,7 +135,9 @@ def test_only_a_sentencepiece_model(tmp_path, corpus, name, model_type, algorith
     tokenizer = load_files(tmp_path, {name: model.getvalue(), **config})
     text = "the statement assigns a value to the target"
     expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(text)
-    assert BatchTokenizer(tokenizer)([text]).ids.tolist() == [id_ + shift for id_ in expected]
+    for spaced in (text, text.replace(" ", "  ")):
+        assert BatchTokenizer(tokenizer)([spaced]).ids.tolist() == [id_ + shift for id_ in expected]
+    assert tokenizer.decode([id_ + shift for id_ in expected]) == text
     vocabulary = Vocabulary.of(tokenizer)
     assert vocabulary.mask_id is not None and len(vocabulary.prefix) == len(vocabulary.suffix) == 1
     assert survives_saving(tokenizer, tmp_path)
