@@ -101,7 +101,8 @@ def import_deepspeed() -> Any:
     """Import DeepSpeed quietly: it logs to standard output, which is where commands put their results."""
     with _errors_only(), redirect_stdout(sys.stderr):
         import deepspeed
-    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    for name in ("DeepSpeed", "torch.utils.cpp_extension"):  # the second warns of a missing GPU when it builds CPU Adam
+        logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`torch.distributed.*is deprecated", FutureWarning)  # its own calls, in stage 3
     return deepspeed
 

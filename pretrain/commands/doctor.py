@@ -64,8 +64,11 @@ def doctor(**values: Any) -> None:
 
 
 def _versions() -> Finding:
-    names = ("torch", "deepspeed", "transformers", "datasets", "tokenizers")
-    return Finding(", ".join([f"python {platform.python_version()}", *(f"{x} {metadata.version(x)}" for x in names)]))
+    import torch
+
+    versions = {"python": platform.python_version(), "torch": torch.__version__}  # only this names its CUDA build
+    versions |= {name: metadata.version(name) for name in ("deepspeed", "transformers", "datasets", "tokenizers")}
+    return Finding(", ".join(f"{name} {version}" for name, version in versions.items()))
 
 
 def _devices() -> Finding:
