@@ -17,7 +17,8 @@ from pretrain.planning.flags import PlanOptions
 BYTES_PER_TOKEN = 4.0
 _SPECIAL_TOKENS = 2
 _MAX_DOCUMENTS = 2000
-_SAMPLED_SHARDS, _SAMPLED_BYTES = 16, 2 << 20
+_SAMPLED_SHARDS = 16
+_SAMPLED_BYTES = 2 << 20  # on disk, where Python 3.12's gzip reads up to 128 KB ahead
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def _text_per_byte(source: Source, shard: int) -> float:
     report, text_bytes, disk_bytes = ReadReport(), 0, 0
     for document in source.shard_documents(shard, report):
         # The reader runs ahead, so the two counts match only at the moment when it reads on.
-        if report.bytes_read > disk_bytes and text_bytes >= _SAMPLED_BYTES:
+        if report.bytes_read > disk_bytes >= _SAMPLED_BYTES:
             return text_bytes / disk_bytes
         text_bytes, disk_bytes = text_bytes + len(document.encode()), report.bytes_read
     return text_bytes / max(1, report.bytes_read)
