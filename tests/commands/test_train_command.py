@@ -64,9 +64,8 @@ def test_the_terminal_tells_what_matters_and_nothing_of_deepspeeds(bare):
         assert text in result.stderr and text in (run / "train.log").read_text()
     assert f"--load_checkpoint_dir {run}" in result.stderr and f"tensorboard --logdir {run}/tb_dir" in result.stderr
     assert result.stderr.count("not in a git repository") == 1
-    assert all(re.match(r"\d\d:\d\d:\d\d |  |USDT.*profiler", line) for line in result.stderr.splitlines()), (
-        result.stderr
-    )
+    ours, profilers = r"\d\d:\d\d:\d\d |  ", "USDT.*profiler|ERROR:.*gpuGetDeviceCount"
+    assert all(re.match(f"{ours}|{profilers}", line) for line in result.stderr.splitlines()), result.stderr
 
 
 def test_the_profile(bare):
