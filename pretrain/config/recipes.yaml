@@ -43,4 +43,4 @@ fast:
       adam_beta2: 0.98
       weight_decay: 0.01
     # A cut model has much to learn again.
-    shrink: {lr: 5.0e-4, tokens_per_batch: 1024}
+    shrink: {optimizer: muon, lr: 1.0e-3}

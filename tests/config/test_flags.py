@@ -150,4 +150,5 @@ def test_the_recipe_for_going_on_leaves_the_model_to_init_from(tmp_path):
     assert not job.given.keys() & {"arch", "attention_window", "frequency_bias", "sampled_vocabulary"}
     assert (job.flags.recipe, job.given["dropout"], job.flags.lr_schedule) == ("fast", 0, "wsd")
     cut = flags_of(recipe="fast", init_from="m", shrink=True, model_size="base", batch_size=3)
+    assert (job.flags.optimizer, cut.optimizer) == ("adam", "muon")
     assert cut.lr > job.flags.lr and (cut.num_layers, cut.batch_size, cut.tokens_per_batch) == (12, 3, None)
