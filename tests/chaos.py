@@ -152,6 +152,8 @@ def disturb(job, run, chance, number, has_to_download=False):
     was_saving = is_saving(run)
     assert not job.is_over(), "the run ended before it could be disturbed"
     whom = chance.choice(["one rank", "every process"])
+    if moment == "while starting" and isinstance(job, ForkedJob):
+        whom = "every process"  # before the ranks have met, only a launcher can tell that one is gone
     send(signal_number, [chance.choice(ranks)] if whom == "one rank" else family)
     assert job.wait_for_all() != 0
     return f"{signal_number.name} to {whom} " + (
