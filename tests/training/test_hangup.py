@@ -17,7 +17,8 @@ from tests.chaos import last_step
 def test_closing_the_terminal_saves_the_run(tmp_path):
     flags = jobs.tiny(tmp_path, num_iterations=10**6, checkpoint_every=10**6)
     terminal, line = pty.openpty()
-    command = ["setsid", "--ctty", sys.executable, jobs.SCRIPT, *jobs.words(flags)]
+    # If the tests run under nohup, the job would inherit that.
+    command = ["env", "--default-signal=HUP", "setsid", "--ctty", sys.executable, jobs.SCRIPT, *jobs.words(flags)]
     with subprocess.Popen(command, env=jobs.environment(), stdin=line, stdout=line, stderr=line) as job:
         try:
             deadline = time.monotonic() + 600
