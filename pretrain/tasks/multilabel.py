@@ -6,6 +6,7 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from loguru import logger
 from torch import Tensor
@@ -17,6 +18,7 @@ from pretrain.data.labelled.items import Item, ItemReader, Tally, joined_texts, 
 from pretrain.data.reading import Columns, Row
 from pretrain.errors import UsageError
 from pretrain.experiment.card import CardText
+from pretrain.model.classifier import output_layer
 from pretrain.tasks.base.finetuning import Finetuning, LogitsOf
 from pretrain.tasks.base.scores import multilabel_scores, rounded
 
@@ -130,6 +132,12 @@ class Multilabel(Finetuning):
         for row, item in zip(targets, items, strict=True):
             row[[ids[label] for label in item.labels]] = True
         return targets
+
+    def init_output_bias(self, model: Any) -> None:
+        """Start each label at its frequency (Lin et al., 2017), or the encoder collapses to a constant to learn it."""
+        if (bias := output_layer(model).bias) is not None:
+            targets = self._training.targets
+            bias.data.copy_(torch.from_numpy((targets.sum(0) + 0.5) / (len(targets) + 1)).logit())
 
     @staticmethod
     def loss(logits: Tensor, targets: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from pretrain.commands.runs import export
 from pretrain.config.finetune_flags import LabelledFlags
 from pretrain.data.labelled.examples import TextEncoder
 from pretrain.data.labelled.items import Item
+from pretrain.model.classifier import output_layer
 from pretrain.tasks import task_class
 from pretrain.tasks.base.scores import multilabel_scores, regression_scores
 from tests import jobs
@@ -96,6 +97,15 @@ def test_label_sets_are_learnt_and_exported(trained, flags_of, tmp_path):
         assert line["probabilities"] == pytest.approx({x["label"]: x["score"] for x in scores}, abs=1e-5)
     assert multilabel_scores(truth, [line["labels"] for line in found])["labels"] == result["labels"]
     assert blank == {"labels": [], "probabilities": {}}
+
+
+@pytest.mark.parametrize("random_init", [False, True])
+def test_a_new_label_starts_at_its_frequency(encoder, flags_of, tmp_path, random_init):
+    flags = flags_of("multilabel", lr=0, epochs=0.1, random_init=random_init, checkpoint_dir=tmp_path)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(finetune(encoder(), **flags)["model"])
+    label_sets = [row["label"] for row in records(flags["dataset"])]
+    frequencies = [np.mean([label in x for x in label_sets]) for _, label in sorted(model.config.id2label.items())]
+    assert output_layer(model).bias.sigmoid().tolist() == pytest.approx(frequencies, abs=0.01)
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -166,18 +166,24 @@ class Finetuning(Task):
         torch.manual_seed(self._seed)
         if self._random_init:
             model = hf_models.new_model(self.spec.config, self.auto_class)
+            self.init_output_bias(model)
         else:
             stored = StoredModel(self._source, any_kind=True)
             model, _ = stored.load_for_training(self.auto_class, self.spec.config)
-            self._init_output_layer(output_layer(model), stored)
+            self._init_output_layer(model, stored)
         return [(name, weight.data) for name, weight in model.named_parameters()]
 
-    def _init_output_layer(self, layer: Any, stored: StoredModel) -> None:
+    def init_output_bias(self, model: Any) -> None:
+        """Set the bias of a new output layer, which otherwise starts at zero."""
+
+    def _init_output_layer(self, model: Any, stored: StoredModel) -> None:
         """Start each label's row anew, unless the stored model was fine-tuned for a label of that name."""
+        layer = output_layer(model)
         # The stored layer has been loaded if it has as many labels, though they may mean other things.
         layer.weight.data.normal_(std=getattr(self.spec.config, "initializer_range", 0.02))
         if layer.bias is not None:
             layer.bias.data.zero_()
+        self.init_output_bias(model)
         if not any(name.endswith("Classification") for name in stored.config.architectures or ()):
             return
         if self._new_head or not self.recognises(stored.config):
