@@ -11,9 +11,10 @@ from pretrain.config.batch import BatchPlan
 from pretrain.config.flags import BatchFlags, Flags
 from pretrain.config.spec import specs_of
 
-# The recipe was tuned at the default size, in runs of up to this many steps. Smaller and shorter runs keep its values.
-_TUNED_STEPS = 4096
-_HORIZON_EXPONENT = -0.32  # Bjorck et al., 2024
+# The recipe's rate is for the default size and up to this many steps. Smaller and shorter runs keep it.
+_TUNED_STEPS = 400
+# At this share of that rate, weight decay alone keeps the weights small, however long the run (Kosson et al., 2024).
+_LOWEST_SHARE = 1 / 3
 _TOKENS_MULTIPLE = 2048
 # A GPU needs the first to be busy. Beyond the second, a step takes more micro-steps.
 _GPU_MICRO_BATCHES = (16_384, 32_768)
@@ -56,7 +57,9 @@ def for_length(
         per_step = size * accumulation * plan.ranks
     steps = min(tokens / per_step, most_steps)
     if flags.optimizer == "muon" and "lr" not in typed and _TUNED_STEPS < steps < math.inf:
-        values["lr"] = max(flags.min_lr, _rounded(flags.lr * (steps / _TUNED_STEPS) ** _HORIZON_EXPONENT))
+        # Muon's weights grow as a random walk, and large ones saturate attention and fine-tune badly.
+        share = max(_LOWEST_SHARE, math.sqrt(_TUNED_STEPS / steps))
+        values["lr"] = max(flags.min_lr, _rounded(flags.lr * share))
     return values
 
 

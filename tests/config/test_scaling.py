@@ -27,12 +27,12 @@ def fitted(ranks=1, on_gpu=False, corpus_tokens=None, **values):
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
-        ({}, (6e-3, 0.05, 2048)),
-        ({"model_size": "tiny"}, (6e-3, 0.05, 2048)),
-        ({"h_dim": 1024}, (3e-3, 0.1, 8192)),
-        ({"num_layers": 24}, (3e-3, 0.05, 2048)),
-        ({"model_size": "base"}, (1.8e-3, 0.087, 6144)),
-        ({"model_size": "base", "h_dim": 1024, "num_layers": 24}, (1.5e-3, 0.1, 8192)),
+        ({}, (6e-3, 0.1, 2048)),
+        ({"model_size": "tiny"}, (6e-3, 0.1, 2048)),
+        ({"h_dim": 1024}, (3e-3, 0.2, 8192)),
+        ({"num_layers": 24}, (3e-3, 0.1, 2048)),
+        ({"model_size": "base"}, (1.8e-3, 0.17, 6144)),
+        ({"model_size": "base", "h_dim": 1024, "num_layers": 24}, (1.5e-3, 0.2, 8192)),
         ({"h_dim": 1024, "num_layers": 24, "optimizer": "adam"}, (5e-4, 0.04, 8192)),
         ({"model_size": "base", "arch": "roberta"}, (1.7e-4, 0.03, 6144)),
         ({"model_size": "base", "lr": 0.5, "weight_decay": 0, "tokens_per_batch": 512}, (0.5, 0, 512)),
@@ -46,16 +46,18 @@ def test_the_rate_decay_and_batch_follow_the_size(values, expected):
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
-        ({"train_minutes": 30}, (2048, 1, 6e-3)),
-        ({"epochs": 1, "corpus_tokens": 2**32}, (2048, 32, 2.5e-3)),
-        ({"epochs": 1, "corpus_tokens": 2**32, "ranks": 2}, (2048, 16, 2.5e-3)),
-        ({"epochs": 1, "corpus_tokens": 2**32, "on_gpu": True}, (32768, 2, 2.5e-3)),
+        ({"num_iterations": 400}, (2048, 1, 6e-3)),
+        ({"num_iterations": 1600}, (2048, 1, 3e-3)),
+        ({"train_minutes": 30}, (2048, 1, 2e-3)),
+        ({"epochs": 1, "corpus_tokens": 2**32}, (2048, 32, 2e-3)),
+        ({"epochs": 1, "corpus_tokens": 2**32, "ranks": 2}, (2048, 16, 2e-3)),
+        ({"epochs": 1, "corpus_tokens": 2**32, "on_gpu": True}, (32768, 2, 2e-3)),
         ({"epochs": 1, "corpus_tokens": 2**32, "on_gpu": True, "optimizer": "adam"}, (32768, 2, 2e-3)),
-        ({"epochs": 1, "corpus_tokens": 2e6, "on_gpu": True}, (2048, 1, 6e-3)),
-        ({"num_iterations": 2**16}, (2048, 1, 2.5e-3)),
+        ({"epochs": 1, "corpus_tokens": 2e6, "on_gpu": True}, (2048, 1, 3.8e-3)),
+        ({"num_iterations": 2**16}, (2048, 1, 2e-3)),
         ({"num_iterations": 100, "on_gpu": True}, (16384, 1, 6e-3)),
         ({"num_iterations": 100, "on_gpu": True, "max_seq_length": 20_000}, (20_000, 1, 6e-3)),
-        ({"train_minutes": 60, "on_gpu": True}, (28672, 2, 2.5e-3)),
+        ({"train_minutes": 60, "on_gpu": True}, (28672, 2, 2e-3)),
         ({"num_iterations": 2**16, "lr": 6e-3, "on_gpu": True, "gradient_accumulation_steps": 3}, (2048, 3, 6e-3)),
         ({"num_iterations": 2**16, "min_lr": 4e-3}, (2048, 1, 4e-3)),
         ({"num_iterations": 2**16, "on_gpu": True, "init_from": "m"}, (2048, 1, 1e-4)),
@@ -76,7 +78,7 @@ def test_a_long_run_has_a_batch_near_those_of_published_ones(exponent, ranks, si
 
 def test_the_plan_of_a_large_run_draws_no_warning():
     plan = make_plan({"recipe": "fast", "model_size": "base", "num_gpus": 8, "epochs": 1, "corpus_tokens": 50e9})
-    assert (plan.work.tokens_per_step, plan.budget.lr, plan.warnings) == (8 * 26624, 4.9e-4, [])
+    assert (plan.work.tokens_per_step, plan.budget.lr, plan.warnings) == (8 * 26624, 6e-4, [])
 
 
 def test_a_run_stores_the_fitted_values_and_a_resume_keeps_them(tmp_path):
@@ -84,5 +86,5 @@ def test_a_run_stores_the_fitted_values_and_a_resume_keeps_them(tmp_path):
     cases = {"first": flags | {"stop_at": 2}, "more": flags | {"auto_resume": True, "num_iterations": 3}}
     assert [code for code, _ in jobs.run_cases(tmp_path, cases).values()] == [143, 0]
     stored = files.read_json(tmp_path / "run" / "hparams.json")
-    assert (stored["tokens_per_batch"], stored["gradient_accumulation_steps"], stored["lr"]) == (2048, 3, 3.6e-3)
+    assert (stored["tokens_per_batch"], stored["gradient_accumulation_steps"], stored["lr"]) == (2048, 3, 2e-3)
     assert jobs.column(tmp_path / "run", "tokens") == pytest.approx([x * 2 * 3 * 2048 for x in (1, 2, 3)], rel=0.02)
