@@ -44,7 +44,8 @@ def test_the_recipe_rescales_only_weights_that_have_grown(tmp_path):
     name = "model.layers.1.attn.Wqkv.weight"
     factor = size(weights(plain)[name]) / size(weights(run)[name])
     assert factor in (2, 4, 8)
-    assert files.read_json(run / "model" / "config.json")["norm_eps"] == 1e-5 / factor**2
+    config = files.read_json(run / "model" / "config.json")
+    assert (config["norm_eps"], config["classifier_pooling"]) == (1e-5 / factor**2, "mean")
 
 
 def test_other_architectures_are_left_as_they_are(tmp_path):

@@ -31,7 +31,10 @@ class ModernBert(Architecture):
             )
         tokens = token_settings(tokenizer)
         ends = {"cls_token_id": tokens["bos_token_id"], "sep_token_id": tokens["eos_token_id"]}
-        return transformers.ModernBertConfig(**sizes(flags), **tokens, **ends, max_position_embeddings=length)
+        # No objective trains the first token to stand for its text, so classifiers take the mean.
+        return transformers.ModernBertConfig(
+            **sizes(flags), **tokens, **ends, max_position_embeddings=length, classifier_pooling="mean"
+        )
 
     def encode(self, model: Any, packed: PackedBatch) -> Tensor:
         body = model.base_model
