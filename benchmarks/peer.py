@@ -11,19 +11,29 @@ import torch
 import transformers
 
 from benchmarks.baselines import has_bf16
+from pretrain.config.flags import ModelFlags
+from pretrain.config.levels import sizes
+from pretrain.model.hf_models import new_config
 
 WARM_UP, DECAY = 0.06, 0.4
 
 
-def main(text: str, output: str, minutes: float, lr: float, batch_size: int = 8) -> None:
+def main(
+    text: str,
+    output: str,
+    minutes: float,
+    lr: float,
+    batch_size: int = 8,
+    model_size: str | None = None,
+    tokenizer_name: str = "roberta-base",
+) -> None:
     """Train, and write the model to `output`, so that `pretrain evaluate` scores it as it scores ours."""
     torch.manual_seed(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained("roberta-base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
     lines = [line for line in Path(text).read_text("utf-8").split("\n") if line.strip()]
     rows = [{"input_ids": ids} for ids in tokenizer(lines, truncation=True, max_length=512)["input_ids"]]
-    tokens = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "cls_token_id": 0, "sep_token_id": 2}
-    sizes = {"hidden_size": 256, "num_hidden_layers": 6, "num_attention_heads": 8, "intermediate_size": 512}
-    config = transformers.ModernBertConfig(vocab_size=len(tokenizer), sparse_prediction=True, **tokens, **sizes)
+    config = new_config(ModelFlags(arch="modernbert", dropout=0, **sizes(model_size, "modernbert")), tokenizer)
+    config.sparse_prediction = True
     model = transformers.ModernBertForMaskedLM(config)
     seen: list[int] = []
     began: list[float] = []
