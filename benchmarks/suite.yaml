@@ -1,4 +1,4 @@
-# Tasks of each kind, sized so that one seed of a model with 6 layers of width 256 takes about ten minutes on two cores.
+# Tasks of each kind, sized so that one seed of a model with 6 layers of width 256 takes half an hour on one slow core.
 #
 #     pretrain compare MODEL --suite benchmarks/suite.yaml --data_dir DIR --with_random_init
 #
