@@ -32,7 +32,8 @@ def main(
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
     lines = [line for line in Path(text).read_text("utf-8").split("\n") if line.strip()]
     rows = [{"input_ids": ids} for ids in tokenizer(lines, truncation=True, max_length=512)["input_ids"]]
-    config = new_config(ModelFlags(arch="modernbert", dropout=0, **sizes(model_size, "modernbert")), tokenizer)
+    shape: dict[str, Any] = sizes(model_size, "modernbert")
+    config = new_config(ModelFlags(arch="modernbert", dropout=0, **shape), tokenizer)
     config.sparse_prediction = True
     model = transformers.ModernBertForMaskedLM(config)
     seen: list[int] = []
