@@ -24,7 +24,15 @@ _FROM_THE_MODEL = ("arch", "model_size", *SIZE_FLAGS, "dropout", "max_seq_length
 
 # Giving the flag on the left drops the lower levels' values of those on the right.
 _DROPS = {
-    "dataset": ("dataset_config", "dataset_weights", "text_column", "encoding", "documents"),
+    "dataset": (
+        "dataset_config",
+        "dataset_weights",
+        "text_column",
+        "columns",
+        "encoding",
+        "documents",
+        "reader_version",
+    ),
     "tokenizer": ("new_tokenizer", "vocab_size"),
     "new_tokenizer": ("tokenizer", "add_tokens"),
     "teacher": ("sampled_vocabulary", *specs_of(ObjectiveFlags)),

@@ -27,7 +27,10 @@ _COMPARED_DOCUMENTS, _COMPARED_CHARACTERS = 5000, 500_000
 
 
 def read_options(flags: ReadingFlags) -> ReadOptions:
-    return ReadOptions(flags.text_column, flags.encoding, flags.documents, flags.max_bad_records)
+    columns = tuple(name.strip() for name in flags.columns.split(",")) if flags.columns else ()
+    return ReadOptions(
+        flags.text_column, flags.encoding, flags.documents, flags.max_bad_records, columns, flags.reader_version
+    )
 
 
 def _names_and_configs(flags: ReadingFlags) -> list[tuple[str, str | None]]:

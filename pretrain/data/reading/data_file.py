@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from pretrain.data.reading.formats import compression
-from pretrain.data.reading.formats.csv_records import csv_table
+from pretrain.data.reading.formats.csv_records import csv_table, holds_table
 from pretrain.data.reading.formats.decoding import text_chunks
 from pretrain.data.reading.formats.json_records import json_table
 from pretrain.data.reading.formats.lines import plain_documents
@@ -74,13 +75,19 @@ def text_table(chunks: Iterator[str], context: ReadContext) -> Table:
 
 @contextmanager
 def open_file(path: Path, context: ReadContext) -> Iterator[Table]:
+    def reread() -> Iterator[str]:
+        again = replace(context, report=ReadReport())
+        return text_chunks(compression.byte_chunks(path, again), again)
+
     with closing(compression.byte_chunks(path, context)) as rest:
         head, kind = next(rest, b""), format_of(path)
         kind = _sniff(path, head) if kind == "text" else kind
         text = text_chunks(chain([head], rest), context)
-        if kind == "tsv" and context.is_plain_text and not _COLUMNAR_MAGIC.match(head):
+        if kind in ("text", "tsv") and not _COLUMNAR_MAGIC.match(head):
             start = next(text, "")
-            text, kind = chain([start], text), "text" if context.is_plain_text(start) else kind
+            is_table = kind == "tsv" or (context.options.version > 1 and holds_table(start, context))
+            is_table = is_table and not (context.is_plain_text and context.is_plain_text(start))
+            text, kind = chain([start], text), "tsv" if is_table else "text"
         if _COLUMNAR_MAGIC.match(head) or (kind == "columnar" and not head.startswith(b"version https:")):
             from pretrain.data.reading.formats.columnar import columnar_table
 
@@ -89,7 +96,7 @@ def open_file(path: Path, context: ReadContext) -> Iterator[Table]:
         elif kind in ("json", "jsonl"):
             yield json_table(text, context, one_per_line=kind == "jsonl")
         elif kind in ("csv", "tsv"):
-            yield csv_table(text, context, "," if kind == "csv" else "\t")
+            yield csv_table(text, context, "," if kind == "csv" else "\t", reread)
         elif kind == "wikiextractor":
             yield wiki_table(text, context.name)
         else:

@@ -16,10 +16,15 @@ class ReadOptions:
     encoding: str | None = None
     documents: str = "line"
     max_bad_records: int = 0
+    columns: tuple[str, ...] = ()  # for a table with no header; an empty name leaves its column unnamed
+    version: int = 2  # of the rules of reading, which a run keeps from its start
 
     def __post_init__(self) -> None:
         if self.documents not in ("line", "paragraph", "file"):
             raise UsageError(f"--documents {self.documents} is not known; choose line, paragraph or file")
+        names = [name.casefold() for name in self.columns if name]
+        if self.columns and not 0 < len(names) == len(set(names)):
+            raise UsageError(f"--columns {','.join(self.columns)} must give different names, as in text,label")
         if self.max_bad_records < 0:
             raise UsageError(f"--max_bad_records {self.max_bad_records} is negative; 0 allows no broken record")
         try:
@@ -49,6 +54,7 @@ class ReadContext:
     position: int = 0
     after_read: Callable[[], None] = lambda: None
     is_plain_text: Callable[[str], bool] | None = None  # is asked about the first characters of a TSV file
+    wants_columns: bool = False  # so a plain text file that holds a table is read as one
     text_may_be_list: bool = False  # so a file's only object, with a list of strings, is one record
 
     def advance(self, position: int) -> None:

@@ -84,6 +84,7 @@ class Source:
                     report,
                     self._notices,
                     is_plain_text=is_plain_text,
+                    wants_columns=True,
                     text_may_be_list=text_may_be_list,
                 )
                 with open_shard(context) as table:
@@ -111,7 +112,8 @@ class Source:
     def quick_fingerprint(self) -> str:
         """Hash as `fingerprint` does, without reading everything. Runs store the result, so it must never change."""
         options = self._options
-        return digest_of([options.text_column, options.encoding, options.documents, self._identify(None)])
+        named = [options.text_column, options.encoding, options.documents]
+        return digest_of([*named, self._identify(None), *options.columns])
 
     def _identify(self, cache_dir: Path | None) -> Any:
         return self._identity

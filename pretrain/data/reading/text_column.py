@@ -21,6 +21,7 @@ class Columns:
     def __init__(self, table: Table, context: ReadContext) -> None:
         self.file, self.names, self.is_plain_text = context.name, table.columns, table.is_plain_text
         self.sample, self.class_names = table.sample, table.class_names
+        self.is_positional = table.is_positional
         self._is_empty, self._context = table.is_empty, context
         self._metadata: dict[str, set[str]] = {}  # for a column, the keys that other records fill beside it
 

@@ -80,10 +80,19 @@ def test_a_tsv_may_hold_quotes_as_ordinary_characters(write, read):
     assert read(write("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))) == texts
 
 
-@pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
-def test_rows_are_not_merged_in_silence(write, read, log, name, separator):
-    read(write(name, 'id,text\n1,"Open\n2,Middle\n3,A nail of 5"\n'.replace(",", separator)))
-    assert any("WARNING" in line and "line 2: quotes join 3 lines" in line for line in log)
+def test_stray_quotes_never_merge_rows(write, read, refusal):
+    content = 'id,text\n1,"Open\n2,Middle\n3,A nail of 5"\n'
+    assert "line 2: quotes join lines" in refusal(write("a.csv", content))
+    assert read(write("a.tsv", content.replace(",", "\t"))) == ['"Open', "Middle", 'A nail of 5"']
+    assert read(write("a.csv", content), version=1) == ["Open\n2,Middle\n3,A nail of 5"]
+
+
+def test_the_whole_tsv_decides_whether_it_has_quoting(write, read):
+    texts = ['"Whole."', *[A] * 2000, '"Come and look, she said.', B]
+    assert read(write("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts))) == texts
+    texts = [*[A] * 2000, "Two\nlines", "A\ttab", '"Go," she said.']
+    quoted = ['"' + text.replace('"', '""') + '"' if text != A else text for text in texts]
+    assert read(write("b.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in quoted))) == texts
 
 
 BROKEN_ON_LINE_3 = {

@@ -1,19 +1,20 @@
 """CSV and TSV cells are read as text. The header is found here, since `csv.Sniffer` fails on title lines."""
 
-import csv
 import re
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import chain, islice
 from typing import NamedTuple
 
-from pretrain.data.reading.formats.lines import BOM, MAX_RECORD_BYTES, check_size, split_lines, utf8_size
+from pretrain.data.reading.formats.csv_rows import has_quoting, split_rows
+from pretrain.data.reading.formats.lines import BOM, split_lines
 from pretrain.data.reading.formats.table import (
     SAMPLE_CHARACTERS,
     SAMPLE_RECORDS,
     BadRecord,
     Record,
     Table,
+    column_names,
     folded,
     table_of,
 )
@@ -29,21 +30,39 @@ _SEPARATOR_LINE = re.compile(rf'{BOM}*"?sep=(\\t|[^"\w ])"?[,;\t ]*', re.IGNOREC
 
 
 class Header(NamedTuple):
-    line: int
+    line: int  # 0 where --columns stands in for it
     cells: list[str]
     separator: str
-    is_quoted: bool
+    is_quoted: bool  # as far as the first lines show
 
     @property
     def names(self) -> list[str]:
-        return [name or f"column {number}" for number, name in enumerate(self.cells, 1)]
+        return column_names(self.cells)
 
     def fits(self, row: list[str]) -> bool:
         """Tell whether a row is as wide as the header, empty cells and unnamed columns at the right edge aside."""
-        return not any(cell.strip() for cell in row[len(self.cells) :]) and not any(self.cells[len(row) :])
+        extra = sum(bool(cell.strip()) for cell in row[len(self.cells) :])
+        # Some rows of the STS benchmark go on with their sentences' sources. A stray tab makes only one more cell.
+        has_notes = not self.line and self.separator == "\t" and extra > 1
+        return (not extra or has_notes) and not any(self.cells[len(row) :])
 
 
-def csv_table(chunks: Iterator[str], context: ReadContext, usual_separator: str) -> Table:
+def holds_table(start: str, context: ReadContext) -> bool:
+    """Tell whether a file that is named like plain text is a table, as SICK's are."""
+    lines = [line for line in start.split("\n", _SAMPLE_ROWS)[:_SAMPLE_ROWS] if line.strip()]
+    if count := len(context.options.columns):
+        counts = ([line.count(each) + 1 == count for line in lines] for each in _SEPARATORS)
+        return count > 1 and any(2 * sum(fits) > len(fits) for fits in counts)
+    names, *rows = [line.split("\t") for line in lines] or [[]]
+    is_regular = len(names) > 1 and 10 * sum(len(row) == len(names) for row in rows) >= 9 * len(rows)
+    is_wanted = context.wants_columns or folded(context.options.text_column or "text") in map(folded, names)
+    return is_wanted and is_regular and _are_names(names) and any(map(_is_sentence, chain.from_iterable(rows)))
+
+
+def csv_table(
+    chunks: Iterator[str], context: ReadContext, usual_separator: str, reread: Callable[[], Iterator[str]]
+) -> Table:
+    """`reread` gives the chunks again, from the start."""
     lines = split_lines(chunks, context.name)
     head, filled, size = [], [], 0
     for index, line in enumerate(lines):
@@ -58,64 +77,84 @@ def csv_table(chunks: Iterator[str], context: ReadContext, usual_separator: str)
     separators = list(dict.fromkeys(usual_separator + _SEPARATORS))
     if declared := _SEPARATOR_LINE.fullmatch(head[filled[0]]):
         separators, head[filled[0]] = [declared[1].replace("\\t", "\t")], ""
-    candidates = [found for each in [*separators, _NO_SEPARATOR] if (found := _candidate(head, each, context))]
-    if not candidates:
-        raise UsageError(
-            f"{context.name}, line {filled[0] + 1}: this looks like data, not a header; add a first line that names "
-            "the columns, or give --text_column if it is a header. A file of one document a line should end in .txt"
-        )
-    _, header = max(candidates, key=lambda candidate: candidate[0])
-    titles = head[: header.line - 1]
+    header = (_given_header if context.options.columns else _own_header)(head, separators, context)
+    titles = head[: max(0, header.line - 1)]
     if not all(map(_is_empty, titles)):
         notice = f"{context.name}: the header is on line {header.line}; what is above it is left out"
         context.notify("title", notice, "INFO")
-    return table_of(_records(chain([""] * len(titles), head[len(titles) :], lines), header, context), header.names)
+
+    @cache
+    def is_quoted() -> bool:
+        if header.separator != "\t" or context.options.version == 1:
+            return header.is_quoted
+        if header.line and head[header.line - 1].lstrip(BOM).startswith('"'):
+            return True
+        width = max(number for number, name in enumerate(header.cells, 1) if name)
+        return has_quoting(islice(split_lines(reread(), context.name), header.line, None), width)
+
+    rows = split_rows(chain([""] * len(titles), head[len(titles) :], lines), header.separator, is_quoted, context.name)
+    return table_of(_records(islice(rows, filled[0] + 1 if declared else 0, None), header, context), header.names)
 
 
-def _rows(lines: Iterable[str], separator: str, is_quoted: bool, name: str) -> Iterator[tuple[int, list[str], str]]:
-    """Yield each row's line number, cells and text. A row with bad quotes has no cells, and costs only one line."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))  # the module has no limit per reader
-    # The module's strict mode would also refuse spaces after a closing quote.
-    cell = f'(?: *+"(?:[^"]++|"")*+" *+|(?! *+")[^{re.escape(separator)}]*+)'
-    well_quoted = re.compile(f"{cell}(?:{re.escape(separator)}{cell})*+")
-    numbered = enumerate(lines, 1)
-    put_back: deque[tuple[int, str]] = deque()
-
-    def next_line() -> tuple[int, str] | None:
-        return put_back.popleft() if put_back else next(numbered, None)
-
-    def feed(first: tuple[int, str], taken: list[str]) -> Iterator[str]:
-        size = 0
-        for _, line in chain([first], iter(next_line, None)):
-            size += utf8_size(line) + 1
-            check_size(size, f"{name}, line {first[0]}", "a quote that opens on this line is probably never closed")
-            taken.append(line.lstrip(BOM))
-            yield taken[-1] + "\n"
-
-    for number, line in iter(next_line, None):
-        if not is_quoted or '"' not in line:
-            yield number, line.lstrip(BOM).split(separator), line
-            continue
-        taken: list[str] = []
-        cells = next(csv.reader(feed((number, line), taken), delimiter=separator, skipinitialspace=True))
-        if well_quoted.fullmatch("\n".join(taken)):
-            yield number, cells, "\n".join([line, *taken[1:]])
-        else:
-            put_back.extendleft(reversed(list(enumerate(taken[1:], number + 1))))
-            yield number, [], line
+def _own_header(head: list[str], separators: list[str], context: ReadContext) -> Header:
+    candidates = [found for each in [*separators, _NO_SEPARATOR] if (found := _candidate(head, each, context))]
+    if not candidates:
+        line = next(number for number, text in enumerate([*head, "end"], 1) if not _is_empty(text))
+        raise UsageError(
+            f"{context.name}, line {line}: this looks like data, not a header; name the columns in order with "
+            "--columns a,b,c, or give --text_column if it is a header. A file of one document a line should end in .txt"
+        )
+    return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
-def _records(lines: Iterable[str], header: Header, context: ReadContext) -> Iterator[Record]:
+def _given_header(head: list[str], separators: list[str], context: ReadContext) -> Header:
+    """Find the separator that gives rows as wide as --columns. A file that has those names in a header keeps it."""
+    names = list(context.options.columns)
+    parsed = {each: _first_rows(head, each, context.name) for each in separators}
+    widths = {each: [len(row) for row in rows.values()] for each, (_, rows) in parsed.items()}
+    fewest = max(number for number, name in enumerate(names, 1) if name)
+
+    def fit(each: str) -> float:
+        rows = parsed[each][1].values()
+        return sum(fewest <= len(row) and not any(row[len(names) :]) for row in rows) / max(1, len(rows))
+
+    separator = max(separators, key=fit) if len(names) > 1 else separators[0]
+    if not parsed[separator][1] or (fit(separator) < 0.5 and (len(names) > 1 or min(widths[separator]) > 1)):
+        most = max(min(each, default=1) for each in widths.values())
+        raise UsageError(
+            f"--columns names {len(names)} column(s), but the rows of {context.name} have {most}; name each, in order"
+        )
+    is_quoted, by_line = parsed[separator]
+    (line, first), below = next(iter(by_line.items())), list(by_line.values())[1:]
+    if set(map(folded, filter(None, names))) <= set(map(folded, first)):
+        return Header(line, first, separator, is_quoted)
+    above_numbers = (
+        len(below) > 1 and all(_NUMBER_OR_DATE.fullmatch("".join(row[at : at + 1])) for row in below)
+        for at in range(len(first))
+    )
+    shares_a_name = any(cell and folded(cell) == folded(name) for cell, name in zip(first, names, strict=False))
+    if _are_names(first) and (shares_a_name or any(above_numbers)):
+        raise UsageError(
+            f"{context.name}, line {line}: this looks like a header, and --columns is for a table with none; "
+            "drop the flag, or delete the line"
+        )
+    return Header(0, names, separator if len(names) > 1 else _NO_SEPARATOR, is_quoted)
+
+
+def _records(rows: Iterable[tuple[int, list[str], str]], header: Header, context: ReadContext) -> Iterator[Record]:
     """Yield the records below the header."""
     names = header.names
-    for number, cells, text in _rows(lines, header.separator, header.is_quoted, context.name):
+    for number, cells, text in rows:
         if number <= header.line:
             continue
         if not cells:
             yield number, BadRecord('a quote is not closed at the end of a cell; a quote within a cell is written ""')
+        elif "\n" in text and context.options.version > 1 and _are_merged_rows(text, header):
+            why = "quotes join lines that each look like a row; put such a cell in quotes and write its own quotes"
+            yield number, BadRecord(f'{why} as ""')
         elif len(cells) == len(names) or header.fits(cells):
-            if "\n" in text:
-                _warn_of_merged_rows(number, text, header, context)
+            if len(cells) > len(names) and any(cell.strip() for cell in cells[len(names) :]):
+                context.notify("notes", f"{context.name}: cells past the last of --columns are left out", "INFO")
             # Joined files repeat the header. In one column, only a byte-order mark tells that from a document.
             if [cell.strip() for cell in cells] != header.cells or (len(cells) == 1 and not text.startswith(BOM)):
                 yield number, dict(zip(names, cells, strict=False))
@@ -123,36 +162,40 @@ def _records(lines: Iterable[str], header: Header, context: ReadContext) -> Iter
             yield number, {}
         elif not _SEPARATOR_LINE.fullmatch(text):
             count = f"{len(cells)} cells" if len(cells) > 1 else "1 cell"
-            why = f"{count} where the header has {len(names)}; a cell with a separator or a line end needs quotes"
-            yield number, BadRecord(why)
+            wanted = f"{'the header has' if header.line else '--columns names'} {len(names)}"
+            yield number, BadRecord(f"{count} where {wanted}; a cell with a separator or a line end needs quotes")
 
 
-def _warn_of_merged_rows(number: int, text: str, header: Header, context: ReadContext) -> None:
-    """Warn where two stray quotes may have made one valid cell out of the rows between them."""
+def _are_merged_rows(text: str, header: Header) -> bool:
+    """Tell whether two stray quotes have made one valid cell out of the rows between them."""
     rows = [line.split(header.separator) for line in text.split("\n")]
     is_tabular = header.separator == "\t" or any(all(row[edge].isdigit() for row in rows) for edge in (0, -1))
-    if is_tabular and all(len(row) == len(header.cells) > 1 for row in rows):
-        context.notify(
-            "merged",
-            f"{context.name}, line {number}: quotes join {len(rows)} lines into one row, though each looks like a "
-            'row; if they are, put each such cell in quotes and write its own quotes as ""',
-        )
+    return is_tabular and all(len(row) == len(header.cells) > 1 for row in rows)
 
 
 def _is_empty(line: str) -> bool:
     return not line.strip(f" {_SEPARATORS}{BOM}")
 
 
+def _first_rows(head: list[str], separator: str, name: str) -> tuple[bool, dict[int, list[str]]]:
+    """Return whether the first lines have quoting, and their rows by line number."""
+    is_quoted = separator != "\t" or not _has_literal_quotes(head, name)
+    parsed = islice(split_rows(head, separator, lambda: is_quoted, name), _SAMPLE_ROWS)
+    return is_quoted, {line: [cell.strip() for cell in cells] for line, cells, _ in parsed if "".join(cells).strip()}
+
+
 def _candidate(head: list[str], separator: str, context: ReadContext) -> tuple[tuple[float, ...], Header] | None:
     """Return a score for this separator, and the header that it gives."""
-    is_quoted = separator != "\t" or not _has_literal_quotes(head, context.name)
-    parsed = islice(_rows(head, separator, is_quoted, context.name), _SAMPLE_ROWS)
-    by_line = {line: [cell.strip() for cell in cells] for line, cells, _ in parsed if "".join(cells).strip()}
+    is_quoted, by_line = _first_rows(head, separator, context.name)
     rows = list(by_line.values())
     named = _row_naming_the_text(rows, context.options.text_column)
     index = _first_row_of_names(rows, separator) if named is None else named
     if index is None or (len(rows[index]) == 1) != (separator == _NO_SEPARATOR):
         return None
+    others = _SEPARATORS if separator == _NO_SEPARATOR else "\t"
+    splits_otherwise = any(each in "".join(rows[index]) and all(each in x for x in head if x) for each in others)
+    if splits_otherwise and named is None and separator != "\t" and context.options.version > 1:
+        return None  # short rows of several columns, with no header
     header, below = Header(list(by_line)[index], rows[index], separator, is_quoted), rows[index + 1 :]
     fit = sum(map(header.fits, below)) / len(below) if below else float(index == 0)
     # One column fits any file, so it must not beat a header that splits, even above broken rows.
@@ -165,7 +208,7 @@ def _has_literal_quotes(head: list[str], name: str) -> bool:
     widths = {line.count("\t") for line in head if "\t" in line and not _is_empty(line)}
     # The sample may end inside a cell, so its last quote can be open and still be sound.
     is_cut = len(head) >= SAMPLE_RECORDS or sum(map(len, head)) + len(head) > SAMPLE_CHARACTERS
-    rows = _rows([*head, '"'] if is_cut else head, "\t", True, name)
+    rows = split_rows([*head, '"'] if is_cut else head, "\t", lambda: True, name)
     return len(widths) == 1 and any(not cells and line <= len(head) for line, cells, _ in rows)
 
 

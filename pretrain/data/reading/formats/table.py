@@ -31,6 +31,7 @@ class Table:
     unit: str = "line"  # what a record's number counts
     is_empty: bool = False
     is_plain_text: bool = False
+    is_positional: bool = False  # the records are arrays, and nothing names their items
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the names of each ClassLabel column
 
 
@@ -46,6 +47,11 @@ def table_of(records: Iterator[Record], columns: Sequence[str] = (), **details: 
             break
     columns = columns or list(dict.fromkeys(chain.from_iterable(sample)))
     return Table(columns, sample, lambda _: chain(head, records), is_empty=not sample, **details)
+
+
+def column_names(names: Sequence[str], count: int = 0) -> list[str]:
+    """Name `count` columns or more. One that has no name is called by its position."""
+    return [name or f"column {number}" for number, name in enumerate([*names, *[""] * (count - len(names))], 1)]
 
 
 def folded(column: str) -> str:
