@@ -171,6 +171,7 @@ class RunDirectory:
         with self.reading(layout.HPARAMS) as values:
             if values.pop("format_version") > FORMAT_VERSION:
                 raise UsageError(f"The run {self.path} was written by a newer release of pretrain; upgrade to open it")
+            values.setdefault("reader_version", 1)  # a run that records none keeps the reading that it began with
             names = {item.name for item in fields(flags_class)}
             return flags_class(**parse_values(flags_class, {name: values[name] for name in values.keys() & names}))
 
