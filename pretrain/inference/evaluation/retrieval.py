@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pretrain.data.labelled.beir import BeirFolder
 from pretrain.data.sources import read_options
-from pretrain.inference.beir import BeirFolder
 from pretrain.inference.evaluation.base import EvaluateFlags, Evaluation
 from pretrain.terminal import ProgressBar
 

@@ -32,7 +32,7 @@ class BeirFolder:
             raise UsageError(f"--dataset {path} is not a folder; give {_LAYOUT}, or one of the files in its qrels/")
         self._corpus, queries = (_source(_file_named(folder, name), options) for name in ("corpus", "queries"))
         qrels = path if is_qrels else _chosen_qrels(folder / "qrels")
-        logger.info(f"Scoring the queries of {qrels}")
+        logger.info(f"Reading the judgements of {qrels}")
         self.judgements, query_places, document_places = _read_qrels(_source(qrels, options))
         self.queries: dict[str, Item] = {}
         for id_, query in _texts(queries):
@@ -43,20 +43,23 @@ class BeirFolder:
                     raise UsageError(f"{query.place}: the query {id_!r} has no text; mend the row")
                 self.queries[id_] = query
         _require_none({id_: x for id_, x in query_places.items() if id_ not in self.queries}, "query", queries.name)
-        self.size, corpus_hash = self._check_corpus(document_places)
+        self.missing_documents = document_places  # by id, where each is first judged
+        self.size, corpus_hash = self._check_corpus()
         self.identity = files.digest(corpus_hash, self.judgements, {id_: x.texts for id_, x in self.queries.items()})
 
     def documents(self) -> Iterator[tuple[str, Item]]:
         return _texts(self._corpus)
 
-    def _check_corpus(self, judged: dict[str, str]) -> tuple[int, str]:
-        """Refuse repeated ids and unknown judged ones. Returns the number of documents, and a hash of them."""
-        unseen, id_hashes, content = dict(judged), array("Q"), xxhash.xxh3_128()
+    def _check_corpus(self) -> tuple[int, str]:
+        """Refuse repeated ids, and a corpus without most relevant documents. Returns its size and its hash."""
+        unseen, id_hashes, content = self.missing_documents, array("Q"), xxhash.xxh3_128()
         for id_, document in self.documents():
             unseen.pop(id_, None)
             id_hashes.append(xxhash.xxh3_64_intdigest(id_.encode()))
             content.update(f"{id_}\0{document.texts[0]}\0".encode())
-        _require_none(unseen, "document", self._corpus.name)
+        relevant = {id_ for judged in self.judgements.values() for id_, relevance in judged.items() if relevance > 0}
+        if 2 * len(relevant & unseen.keys()) > len(relevant):  # another corpus, or ids that are written another way
+            _require_none(unseen, "document", self._corpus.name)
         ordered = np.sort(id_hashes)
         suspects, seen = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist()), set()
         for id_, document in self.documents() if suspects else ():
