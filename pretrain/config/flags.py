@@ -86,7 +86,11 @@ class ReadingFlags:
     text_column: str | None = flag(None, "Column that holds the text; found if it is unambiguous.", resume=_BY_CONTENT)
     columns: str | None = flag(None, "Names for the columns of a table with no header: a,b,c.", resume=_BY_CONTENT)
     encoding: str | None = flag(None, "Encoding of text files; found if it is unambiguous.", resume=_BY_CONTENT)
-    documents: Literal["line", "paragraph", "file"] = flag("line", "What one document is.", resume=_BY_CONTENT)
+    documents: Literal["auto", "line", "paragraph", "file"] = flag(
+        "auto",
+        "What one document of plain text is; auto is a paragraph if hard-wrapped, else a line.",
+        resume=_BY_CONTENT,
+    )
     max_bad_records: int = flag(0, "Skip and list up to this many broken records.", at_least(0), _BY_CONTENT)
     reader_version: int = flag(2, "Rules of reading; a resumed run keeps its own.", at_least(1, up_to=2))
 

@@ -55,10 +55,16 @@ FRACTION = at_least(0, up_to=1)
 
 
 def flag(
-    default: T, help: str, limits: Range | None = None, resume: Resume = Resume.FIXED, choices: tuple[str, ...] = ()
+    default: T,
+    help: str,
+    limits: Range | None = None,
+    resume: Resume = Resume.FIXED,
+    choices: tuple[str, ...] = (),
+    keeps_none: bool = False,
 ) -> Any:
-    """Declare a dataclass field as a flag."""
-    return field(default=default, metadata={"help": help, "limits": limits, "resume": resume, "choices": choices})
+    """Declare a dataclass field as a flag. With `keeps_none`, the text "none" is a value, not the lack of one."""
+    metadata = {"help": help, "limits": limits, "resume": resume, "choices": choices, "keeps_none": keeps_none}
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -72,10 +78,12 @@ class Spec:
     limits: Range | None
     resume: Resume
     choices: tuple[str, ...]
+    keeps_none: bool
 
     def parse(self, value: Any) -> Any:
         """Take the text of a command line or a Python value, and return a value of the declared type."""
-        says_none = isinstance(value, str) and value in ("None", "none", "null") and not os.path.exists(value)
+        words = ("None", "null") if self.keeps_none else ("None", "none", "null")
+        says_none = isinstance(value, str) and value in words and not os.path.exists(value)
         if value is None or (self.optional and says_none):
             if not self.optional:
                 raise UsageError(f"--{self.name} needs a value; its default is {show(self.default)}")

@@ -23,7 +23,7 @@ from pretrain.storage import downloads
 
 _DEFAULT_DATASET = "Salesforce/wikitext"
 _HUB_PREFIX = "hf://datasets/"
-_FILE_SUFFIXES = {*FORMATS, *compression.SUFFIXES, ".zip", ".tar", ".xlsx", ".conll"}
+_FILE_SUFFIXES = {*FORMATS, *compression.SUFFIXES, ".zip", ".tar", ".xlsx", ".conll", ".wet"}
 
 
 @dataclass(frozen=True)
@@ -82,16 +82,18 @@ def _sources(name: str, config: str | None, options: ReadOptions, streaming: boo
         raise UsageError(f"--dataset_config {config} has no meaning for {name}, which is not a folder; leave it out")
     if name == "sample":
         return {UNMARKED: _sample()}
-    splits = local_splits(path, config) if is_folder else _file_splits(name, path, flag)
+    splits = (
+        local_splits(path, config, options.version) if is_folder else _file_splits(name, path, flag, options.version)
+    )
     return {split: FileSource(f"{path} ({split})" if split else str(path), options, splits[split]) for split in splits}
 
 
 def _downloaded_sources(name: str, config: str | None, options: ReadOptions, flag: str) -> dict[str, Source]:
     url, copy, pattern = downloads.data_at(name, flag)
-    name, is_folder = f"{url}/{pattern}".rstrip("/"), copy.is_dir() and not pattern
+    name, is_folder, version = f"{url}/{pattern}".rstrip("/"), copy.is_dir() and not pattern, options.version
     if config and config != DEFAULT_CONFIG and not is_folder:
         raise UsageError(f"--dataset_config {config} has no meaning for {name}, which is not a folder; leave it out")
-    splits = local_splits(copy, config) if is_folder else _file_splits(name, copy / pattern, flag)
+    splits = local_splits(copy, config, version) if is_folder else _file_splits(name, copy / pattern, flag, version)
     return {
         split: FileSource(
             f"{name} ({split})" if split else name,
@@ -129,7 +131,7 @@ def _is_hub_name(name: str, path: Path) -> bool:
     return bool(hub.NAME.fullmatch(name)) and not os.path.isdir(path.parts[0]) and not is_file_name
 
 
-def _file_splits(name: str, path: Path, flag: str) -> Splits:
+def _file_splits(name: str, path: Path, flag: str, version: int) -> Splits:
     if os.path.isfile(path):
         return {UNMARKED: [path]}
     if os.path.exists(path):
@@ -139,7 +141,7 @@ def _file_splits(name: str, path: Path, flag: str) -> Splits:
     if "://" in name and not is_url(name):
         raise UsageError(f"{flag} {name} is not a plain URL; write it like s3://bucket/corpus, or download the file")
     if re.search(r"[*?]|\[.+\]", name):
-        if splits := glob_splits(str(path)):
+        if splits := glob_splits(str(path), version):
             return splits
         raise UsageError(f"{flag} {name} matches no data files; check the pattern (** searches subfolders)")
     with compression.refuse_unreadable(f"{flag} {name}"), suppress(FileNotFoundError, NotADirectoryError, ValueError):

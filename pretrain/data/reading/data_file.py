@@ -13,6 +13,7 @@ from pretrain.data.reading.formats.decoding import text_chunks
 from pretrain.data.reading.formats.json_records import json_table
 from pretrain.data.reading.formats.lines import plain_documents
 from pretrain.data.reading.formats.table import Table, table_of
+from pretrain.data.reading.formats.wet import WARC_MAGIC, wet_table
 from pretrain.data.reading.formats.wiki_dump import OPENING_TAG, wiki_table
 from pretrain.data.reading.options import ReadContext, ReadOptions, ReadReport
 
@@ -82,6 +83,9 @@ def open_file(path: Path, context: ReadContext) -> Iterator[Table]:
     with closing(compression.byte_chunks(path, context)) as rest:
         head, kind = next(rest, b""), format_of(path)
         kind = _sniff(path, head) if kind == "text" else kind
+        if WARC_MAGIC.match(head) and context.options.version > 1:
+            yield wet_table(chain([head], rest), context.name)
+            return
         text = text_chunks(chain([head], rest), context)
         if kind in ("text", "tsv") and not _COLUMNAR_MAGIC.match(head):
             start = next(text, "")

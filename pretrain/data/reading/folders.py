@@ -21,7 +21,13 @@ _SPLIT_NAME = re.compile(
     r"(?:(?P<train>train)|(?P<validation>validation|valid|val|dev)|(?P<test>test))"
     r"(?:[-_. ]?\d+(?:[-_]of[-_]\d+(?:-[0-9a-f]{8,})?)?)?"
 )
-_HELD_OUT_WORD = re.compile(r"(?:^|[-_. ])(?:validation|valid|val|dev|test)(?:$|[-_. ])")
+# These are the keywords and separators of `datasets`, which takes seconds to import.
+_KEYWORDS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "dev", "val"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
+_BETWEEN_WORDS = re.compile("[-._ 0-9/]+")
 _PAPERWORK = re.compile(r"read[-_ ]?me(?:[-_. ].*)?|licen[cs]e|copying|changelog|(?:md5|sha\d+)sums?")
 _METADATA = frozenset({"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "_success", "_metadata"})
 _HIDDEN = (".", "~$", "__MACOSX", "__pycache__")
@@ -33,29 +39,29 @@ def split_named(name: str) -> str:
     return str(match.lastgroup) if match else UNMARKED
 
 
-def folder_splits(folder: Path) -> Splits:
+def folder_splits(folder: Path, version: int) -> Splits:
     paths = list(_walk(folder))
-    is_data = {path: _is_data(path) for path in _without_clutter(paths, folder)}
-    if not any(is_data.values()):  # beside a corpus, tagged files stay out of it
-        is_data = {path: stem_and_suffix(path.name)[1] in CONLL_SUFFIXES for path in is_data}
+    is_data = {path: _is_data(path, version) for path in _without_clutter(paths, folder)}
+    if not any(is_data.values()):  # beside a corpus, annotated files stay out of it
+        is_data = {path: stem_and_suffix(path.name)[1] in (*CONLL_SUFFIXES, ".story") for path in is_data}
     if not any(is_data.values()):
         found = f", only {listed(paths, folder)}" if paths else ""
         raise UsageError(
             f"{folder} holds no data files{found}; a folder's files are read if they end in "
-            f"{', '.join(FORMATS)}, and any other if it is named directly or by a glob"
+            f"{', '.join(FORMATS)}, .wet, and any other if it is named directly or by a glob"
         )
     if unknown := listed([path for path in is_data if not is_data[path]], folder):
         logger.warning("{}: skipped {}, not of a known format; a glob reads files of any name", folder, unknown)
-    return _by_split([path for path in is_data if is_data[path]], folder)
+    return _by_split([path for path in is_data if is_data[path]], folder, version)
 
 
-def glob_splits(pattern: str) -> Splits:
+def glob_splits(pattern: str, version: int) -> Splits:
     """Split a glob's matches, whatever their extension. Matches that are all of one split are simply the data."""
     # The longest leading folder that exists is taken literally, brackets and all.
     root = next(filter(os.path.isdir, Path(pattern).parents))
     matches = [root / match for match in glob.glob(str(Path(pattern).relative_to(root)), root_dir=root, recursive=True)]
     paths = in_order({path for match in matches for path in (_walk(match) if match.is_dir() else [match])})
-    splits = _by_split(_without_clutter(paths, root), root)
+    splits = _by_split(_without_clutter(paths, root), root, version)
     return {UNMARKED: next(iter(splits.values()))} if len(splits) == 1 else splits
 
 
@@ -96,28 +102,37 @@ def _is_clutter(path: Path) -> bool:
     )
 
 
-def _is_data(path: Path) -> bool:
+def _is_data(path: Path, version: int) -> bool:
     if suffix := stem_and_suffix(path.name)[1]:
-        return suffix in FORMATS
+        return suffix in FORMATS or (suffix == ".wet" and version > 1)
     with refuse_unreadable(path), path.open("rb") as file:
         head = file.read(4096)
     return bool(MAGIC.match(head) or marked_encoding(head) or not why_not_text(head))
 
 
-def _by_split(paths: Iterable[Path], root: Path) -> Splits:
-    """Group files by split. The outermost name decides, so train/test.txt is training data."""
+def _by_split(paths: Sequence[Path], root: Path, version: int) -> Splits:
+    """Group files by split. The outermost name that is wholly a split's decides, so train/test.txt is training data.
+
+    Failing that, a keyword within a name does, as in c4-validation.00000-of-00008.json.
+    """
+    names = {path: [*path.relative_to(root).parts[:-1], stem_and_suffix(path.name)[0]] for path in paths}
+    whole = {path: next(filter(None, map(split_named, names[path])), UNMARKED) for path in paths}
+    hinted = {path: _splits_within(names[path]) if version > 1 else set() for path in paths}
+    in_all = set.intersection(*hinted.values()) if paths else set()  # as "test" is in test-run.train.txt and so on
     splits = defaultdict(list)
     for path in paths:
-        names = [*path.relative_to(root).parts[:-1], stem_and_suffix(path.name)[0]]
-        splits[next(filter(None, map(split_named, names)), UNMARKED)].append(path)
-    unmarked = splits.get(UNMARKED, [])
-    if unmarked and "train" in splits:
-        raise UsageError(
-            f"{root} has a train split ({listed(splits['train'], root)}) beside data files of no split "
-            f"({listed(unmarked, root)}); move those into a train folder or elsewhere, or name the files to read"
-        )
-    suspects = [path for path in unmarked if _HELD_OUT_WORD.search(stem_and_suffix(path.name)[0])]
-    if suspects and len(suspects) < len(unmarked):
-        rule = "a file is held out only if its whole name is a split's, like test.txt"
-        logger.warning("{}: reading {} with the rest; {}", root, listed(suspects, root), rule)
+        hints = hinted[path] - in_all or hinted[path]
+        splits[whole[path] or next((x for x in ("test", "validation", "train") if x in hints), UNMARKED)].append(path)
+    if UNMARKED in splits and "train" in splits:
+        if "train" in whole.values() or len(splits["train"]) >= len(splits[UNMARKED]):
+            raise UsageError(
+                f"{root} has a train split ({listed(splits['train'], root)}) beside data files of no split "
+                f"({listed(splits[UNMARKED], root)}); move those into a train folder or elsewhere, or name the files "
+                "to read"
+            )
+        splits[UNMARKED] = in_order(splits[UNMARKED] + splits.pop("train"))  # a title such as night-train.txt
     return dict(splits)
+
+
+def _splits_within(names: list[str]) -> set[str]:
+    return {_KEYWORDS[word] for word in _BETWEEN_WORDS.split("/".join(names).lower()) if word in _KEYWORDS}

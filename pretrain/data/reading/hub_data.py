@@ -34,7 +34,7 @@ def hub_sources(
     # `datasets` takes names like "text" and "json" for its own loaders, and would read the working directory.
     if name.isidentifier() and importlib.util.find_spec(f"datasets.packaged_modules.{name}"):
         raise UsageError(f"{flag} {name} is neither a local path nor a hub data set; {remedy}")
-    if options.encoding or options.documents != "line":
+    if options.encoding or options.documents not in ("auto", "line"):
         logger.warning("--encoding and --documents apply to local files, not to {}", name)
     # `datasets` looks in its cache only after the hub fails, which can take for ever, and has no argument for it.
     was_offline = datasets.config.HF_HUB_OFFLINE

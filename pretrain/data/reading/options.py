@@ -20,8 +20,8 @@ class ReadOptions:
     version: int = 2  # of the rules of reading, which a run keeps from its start
 
     def __post_init__(self) -> None:
-        if self.documents not in ("line", "paragraph", "file"):
-            raise UsageError(f"--documents {self.documents} is not known; choose line, paragraph or file")
+        if self.documents not in ("auto", "line", "paragraph", "file"):
+            raise UsageError(f"--documents {self.documents} is not known; choose auto, line, paragraph or file")
         names = [name.casefold() for name in self.columns if name]
         if self.columns and not 0 < len(names) == len(set(names)):
             raise UsageError(f"--columns {','.join(self.columns)} must give different names, as in text,label")

@@ -16,25 +16,27 @@ from pretrain.files import read_json
 DEFAULT_CONFIG = "wikitext-2-v1"
 
 
-def local_splits(folder: Path, config: str | None) -> Splits:
+def local_splits(folder: Path, config: str | None, version: int) -> Splits:
     configs = _card_configs(folder)
     if configs and config is None:
         defaults = (name for name in configs if len(configs) == 1 or name == "default" or configs[name].get("default"))
         if (config := next(defaults, None)) is None:
             raise UsageError(f"{folder} has several configs; choose one with --dataset_config: {', '.join(configs)}")
     if config in configs:
-        return _card_splits(folder, configs[config])
+        return _card_splits(folder, configs[config], version)
     if config and (folder / config).is_dir():
-        return local_splits(folder / config, None)
+        return local_splits(folder / config, None, version)
     if config:
         others = list(configs) or sorted(path.name for path in folder.glob("[!.]*") if path.is_dir())
         # A plain folder may stand in for the default data set, but another config of it may not.
         if config != DEFAULT_CONFIG or any(name.startswith("wikitext-") for name in others):
             remedy = f"choose one of {', '.join(others)}" if others else "leave the flag out"
             raise UsageError(f"--dataset_config {config} is not in {folder}; {remedy}")
-        return local_splits(folder, None)
+        return local_splits(folder, None, version)
     is_saved = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
-    return _saved_splits(folder) if is_saved or (folder / "dataset_dict.json").is_file() else folder_splits(folder)
+    if is_saved or (folder / "dataset_dict.json").is_file():
+        return _saved_splits(folder)
+    return folder_splits(folder, version)
 
 
 def standard_splits(named: Mapping[str, Any], place: object) -> dict[str, Any]:
@@ -77,12 +79,12 @@ def _card_configs(folder: Path) -> dict[Any, Any]:
         return {}
 
 
-def _card_splits(folder: Path, config: dict[str, Any]) -> Splits:
+def _card_splits(folder: Path, config: dict[str, Any], version: int) -> Splits:
     from datasets.data_files import sanitize_patterns
 
     root, named = folder / str(config.get("data_dir") or ""), {}
     if not config.get("data_files"):
-        return folder_splits(root)
+        return folder_splits(root, version)
     try:
         for name, patterns in sanitize_patterns(config["data_files"]).items():
             paths = {root / path for pattern in patterns for path in glob.glob(pattern, root_dir=root, recursive=True)}

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from loguru import logger
 
@@ -13,7 +13,7 @@ from pretrain.data.reading.data_file import format_by_content, format_of, open_f
 from pretrain.data.reading.fingerprints import content_hashes, digest_of, edge_hash
 from pretrain.data.reading.formats.compression import refuse_unreadable
 from pretrain.data.reading.formats.lines import MAX_RECORD_BYTES, check_size, utf8_size
-from pretrain.data.reading.formats.table import BadRecord, Table, as_cell, as_document, is_nested, value_of
+from pretrain.data.reading.formats.table import BadRecord, Fields, Table, as_cell, as_document, is_nested, value_of
 from pretrain.data.reading.options import ReadContext, ReadOptions, ReadReport
 from pretrain.data.reading.text_column import Columns
 from pretrain.errors import UsageError
@@ -33,6 +33,7 @@ class Row:
     place: str  # for messages, as in "train.csv, line 7"
     cells: tuple[str | list[str], ...]  # numbers and booleans are text too, and a missing value is ""
     originals: tuple[Any, ...]  # the same cells as the file has them
+    fields: Fields = field(default_factory=dict)  # the whole record; of Parquet and Arrow, only the chosen columns
 
 
 class Source:
@@ -70,17 +71,21 @@ class Source:
         last_may_nest: bool = False,
         is_plain_text: Callable[[str], bool] | None = None,
         text_may_be_list: bool = False,
+        any_may_nest: bool = False,
+        by_line: bool = False,
     ) -> Iterator[Row]:
         """Yield the columns that `choose` picks in each file. Blank and skipped rows keep their place, as blanks.
 
-        With `last_may_nest`, objects and nested lists in the last column are left to the caller, in `originals`.
+        With `last_may_nest`, objects and nested lists in the last column are left to the caller, in `originals`;
+        with `any_may_nest`, those in any column. With `by_line`, `--documents auto` never joins lines.
         """
-        report, encoding = report or ReadReport(), self._options.encoding
+        report, options = report or ReadReport(), self._options
+        options = replace(options, documents="line") if by_line and options.documents == "auto" else options
         with self._skipping(report) as skip:
             for name, open_shard, _ in self._shards:
                 context = ReadContext(
                     name,
-                    self._options,
+                    options,
                     report,
                     self._notices,
                     is_plain_text=is_plain_text,
@@ -91,19 +96,20 @@ class Source:
                     # A file with no columns is empty or wholly broken, and offers no choice.
                     choices = Columns(table, context)
                     columns = choose(choices) if table.columns else []
+                    may_nest = columns if any_may_nest else columns[-1:] if last_may_nest else []
                     for number, fields in table.records(list(dict.fromkeys(columns))):
                         place = f"{name}, {table.unit} {number}"
                         try:
                             values = {column: value_of(fields, column) for column in columns}
                             choices.get(fields, columns[0] if columns else "text", columns[1:])
-                            flat = values | {x: None for x in columns[-1:] if last_may_nest and is_nested(values[x])}
-                            cells = tuple(as_cell(flat[column], column, encoding) for column in columns)
+                            flat = values | {x: None for x in may_nest if is_nested(values[x])}
+                            cells = tuple(as_cell(flat[column], column, options.encoding) for column in columns)
                         except BadRecord as error:
                             skip(f"{place}: {error}")
-                            values, cells = {}, ("",) * len(columns)
+                            fields, values, cells = {}, {}, ("",) * len(columns)
                         if not columns:
                             raise UsageError(f"{place}: the file has no record with a column; mend it or leave it out")
-                        yield Row(place, cells, tuple(map(values.get, columns)))
+                        yield Row(place, cells, tuple(map(values.get, columns)), cast(Fields, fields))
 
     def fingerprint(self, cache_dir: Path) -> str:
         """Hash the content and the options that it is read with. The path doesn't count."""

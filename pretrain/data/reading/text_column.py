@@ -74,7 +74,7 @@ class Columns:
             self._metadata[column] = beside - _USUAL_NAMES - {"text"}
         ignored = self._metadata[column].union(map(folded, others))
         for key in (key for key in fields if folded(key) not in ignored):
-            words = _count_words(fields[key])
+            words = count_words(fields[key])
             if words >= _MIN_WORDS_OF_PROSE or (words and folded(key) in (*_USUAL_NAMES, "text")):
                 keys = listed_columns(list(fields))
                 raise BadRecord(f"its text seems to be under {key!r}, not {column!r} (its keys are {keys})")
@@ -84,13 +84,13 @@ class Columns:
         cells = (row.get(column) for row in self.sample)
         texts = (cell.decode(errors="ignore") if isinstance(cell, bytes) and is_utf8(cell) else cell for cell in cells)
         values = [text[:400] for text in texts if isinstance(text, str) and text.strip()]
-        return _count_words(values) / max(1, len(values))
+        return count_words(values) / max(1, len(values))
 
 
-def _count_words(value: Any) -> float:
+def count_words(value: Any) -> float:
     """Count the words in a string, or in all those of a list or an object. Three unspaced characters count as one."""
     if isinstance(value, list | dict):
-        return sum(map(_count_words, value.values() if isinstance(value, dict) else value))
+        return sum(map(count_words, value.values() if isinstance(value, dict) else value))
     text = value[:400] if isinstance(value, str) else ""
     return sum(any(map(str.isalpha, word)) for word in text.split()) + len(_UNSPACED_SCRIPTS.findall(text)) / 3
 

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pretrain.data.reading import ReadOptions, ReadReport, open_corpus, open_validation
+from pretrain.data.reading.folders import folder_splits
 
 ROOT = Path(__file__).parents[3]
 CARD = """---
@@ -61,6 +62,10 @@ def test_a_folder_is_read_in_order_and_the_log_says_what_was_left_out(tree, log)
         (["train/a.txt", "train/test.txt"], ["validation/a.txt"]),
         (["de/train.txt", "en/train"], ["en/dev.txt"]),
         (["a.txt", "contest.txt"], ["val.txt"]),
+        (["web-train.00000-of-00001.txt"], ["web-validation.00000-of-00001.txt"]),
+        (["training_data/a.txt"], ["training_data/dev.txt", "training_data/web_valid.txt"]),
+        (["test-run.train.txt"], ["test-run.dev.txt"]),
+        (["a.txt", "b.txt", "night-train.txt"], ["dev_set/a.txt"]),
     ],
 )
 def test_splits(tree, train, validation):
@@ -78,9 +83,22 @@ def test_held_out_files_train_only_when_named(tree, read, refusal):
     assert read(folder / "test.txt") == read(folder / "te*") == ["test.txt"]
 
 
-def test_a_name_that_only_mentions_a_split_draws_a_warning(tree, read, log):
-    assert len(read(tree("wiki.train.tokens", "wiki.test.tokens"))) == 2
-    assert any("WARNING" in line and "wiki.test.tokens" in line for line in log)
+def test_a_run_of_the_first_reader_keeps_its_files(tree, read):
+    folder = tree("wiki.train.tokens", "wiki.test.tokens")
+    assert read(folder) == ["wiki.train.tokens"]
+    assert read(folder, version=1) == ["wiki.test.tokens", "wiki.train.tokens"]
+
+
+@pytest.mark.full
+def test_split_names_are_found_as_datasets_finds_them(tree):
+    from datasets.data_files import SPLIT_KEYWORDS, DataFilesDict, get_data_patterns
+
+    words = [word for keywords in SPLIT_KEYWORDS.values() for word in keywords]
+    forms = ["c4-{}.00000-of-00008.txt", "{}_a.txt", "my {}2.txt", "en/1{}.txt"]
+    folder = tree(*(form.format(word) for form in forms for word in words))
+    theirs = DataFilesDict.from_patterns(get_data_patterns(str(folder)), str(folder))
+    ours = folder_splits(folder, 2)
+    assert {name: set(map(str, ours[name])) for name in ours} == {str(name): set(theirs[name]) for name in theirs}
 
 
 @pytest.mark.parametrize(

@@ -43,14 +43,23 @@ def columnar_table(path: Path, context: ReadContext) -> Iterator[Table]:
             schema = reader.schema_arrow if isinstance(reader, pq.ParquetFile) else reader.schema
             types = (field.type.value_type if pa.types.is_dictionary(field.type) else field.type for field in schema)
             textual = [name for name, kind in zip(schema.names, types, strict=True) if kind in _TEXT_TYPES]
-            sample = table_of(enumerate(rows(textual))).sample if textual else []
+            sampled = textual
+            if context.wants_columns and context.options.version > 1:
+                sampled = [x.name for x in schema if x.name in textual or not _holds_bytes(x.type)]
+            sample = table_of(enumerate(rows(sampled))).sample if sampled else []
             table = Table(schema.names, sample, lambda columns: enumerate(rows(columns), 1), unit="row")
-            yield replace(table, is_empty=bool(textual) and not sample, class_names=_class_names(schema))
+            yield replace(table, is_empty=bool(sampled) and not sample, class_names=_class_names(schema))
             context.advance(size)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UsageError(
             f"{context.name} can't be read as Parquet or Arrow ({error}); if it is cut off, copy or download it again"
         ) from None
+
+
+def _holds_bytes(kind: pa.DataType) -> bool:
+    """Tell whether a type holds bytes at any depth, as images and audio do."""
+    inner = (kind.field(index).type for index in range(kind.num_fields))
+    return kind in (pa.binary(), pa.large_binary()) or any(map(_holds_bytes, inner))
 
 
 def _open(file: Any) -> Any:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 
+from pretrain.data.reading.formats.wrapping import is_hard_wrapped
 from pretrain.data.reading.options import ReadContext
 from pretrain.errors import UsageError
 
@@ -40,10 +41,17 @@ def split_lines(chunks: Iterator[str], name: str) -> Iterator[str]:
 
 def plain_documents(chunks: Iterator[str], context: ReadContext) -> Iterator[tuple[int, str]]:
     """Yield each document, untrimmed, with the number of its first line."""
-    if context.options.documents == "file":
+    unit = context.options.documents
+    if unit == "auto":
+        start = next(chunks, "")
+        chunks, unit = chain([start], chunks), "paragraph" if is_hard_wrapped(start) else "line"
+        if unit == "paragraph":
+            notice = f"{context.name} is hard-wrapped, so a paragraph is a document; --documents line reads its lines"
+            context.notify("wrapped", notice, "INFO")
+    if unit == "file":
         text = _join(chunks, f"{context.name}, line 1", "use --documents paragraph or --documents line")
         yield 1, re.sub(f"(?m)^{BOM}+", "", text.removesuffix(_DOS_END_OF_FILE))
-    elif context.options.documents == "line":
+    elif unit == "line":
         yield from enumerate(split_lines(chunks, context.name), 1)
     else:
         lines = enumerate((line.lstrip(BOM) for line in split_lines(chunks, context.name)), 1)
