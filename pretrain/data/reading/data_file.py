@@ -12,10 +12,12 @@ from pretrain.data.reading.formats.csv_records import csv_table, holds_table
 from pretrain.data.reading.formats.decoding import text_chunks
 from pretrain.data.reading.formats.json_records import json_table
 from pretrain.data.reading.formats.lines import plain_documents
+from pretrain.data.reading.formats.signatures import why_not_text
 from pretrain.data.reading.formats.table import Table, table_of
 from pretrain.data.reading.formats.wet import WARC_MAGIC, wet_table
 from pretrain.data.reading.formats.wiki_dump import OPENING_TAG, wiki_table
 from pretrain.data.reading.options import ReadContext, ReadOptions, ReadReport
+from pretrain.errors import UsageError
 
 # The values enter stored fingerprints, so they never change.
 FORMATS = {
@@ -86,13 +88,15 @@ def open_file(path: Path, context: ReadContext) -> Iterator[Table]:
         if WARC_MAGIC.match(head) and context.options.version > 1:
             yield wet_table(chain([head], rest), context.name)
             return
+        if description := why_not_text(head):
+            raise UsageError(f"{context.name} is {description}")
         text = text_chunks(chain([head], rest), context)
         if kind in ("text", "tsv") and not _COLUMNAR_MAGIC.match(head):
             start = next(text, "")
             is_table = kind == "tsv" or (context.options.version > 1 and holds_table(start, context))
             is_table = is_table and not (context.is_plain_text and context.is_plain_text(start))
             text, kind = chain([start], text), "tsv" if is_table else "text"
-        if _COLUMNAR_MAGIC.match(head) or (kind == "columnar" and not head.startswith(b"version https:")):
+        if _COLUMNAR_MAGIC.match(head) or kind == "columnar":
             from pretrain.data.reading.formats.columnar import columnar_table
 
             with columnar_table(path, context) as table:

@@ -11,7 +11,8 @@ from loguru import logger
 
 from pretrain.data.reading.data_file import CONLL_SUFFIXES, FORMATS, stem_and_suffix
 from pretrain.data.reading.formats.compression import MAGIC, refuse_unreadable
-from pretrain.data.reading.formats.decoding import marked_encoding, why_not_text
+from pretrain.data.reading.formats.decoding import likely_encodings
+from pretrain.data.reading.formats.signatures import why_not_text
 from pretrain.errors import UsageError
 
 UNMARKED = ""
@@ -107,7 +108,10 @@ def _is_data(path: Path, version: int) -> bool:
         return suffix in FORMATS or (suffix == ".wet" and version > 1)
     with refuse_unreadable(path), path.open("rb") as file:
         head = file.read(4096)
-    return bool(MAGIC.match(head) or marked_encoding(head) or not why_not_text(head))
+    return bool(
+        MAGIC.match(head)
+        or (not why_not_text(head) and (likely_encodings(head) or (head.isascii() and b"\0" not in head)))
+    )
 
 
 def _by_split(paths: Sequence[Path], root: Path, version: int) -> Splits:

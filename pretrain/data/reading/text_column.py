@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from pretrain.data.reading.formats.decoding import is_utf8
 from pretrain.data.reading.formats.table import BadRecord, Fields, Table, folded, value_of
 from pretrain.data.reading.options import ReadContext
 from pretrain.errors import UsageError
@@ -82,9 +81,16 @@ class Columns:
 
     def _mean_words(self, column: str) -> float:
         cells = (row.get(column) for row in self.sample)
-        texts = (cell.decode(errors="ignore") if isinstance(cell, bytes) and is_utf8(cell) else cell for cell in cells)
+        texts = (_utf8_or_none(cell) if isinstance(cell, bytes) else cell for cell in cells)
         values = [text[:400] for text in texts if isinstance(text, str) and text.strip()]
         return count_words(values) / max(1, len(values))
+
+
+def _utf8_or_none(cell: bytes) -> str | None:
+    try:
+        return cell.decode()
+    except UnicodeDecodeError:  # an image, say
+        return None
 
 
 def count_words(value: Any) -> float:

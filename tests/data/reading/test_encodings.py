@@ -2,6 +2,7 @@ import pytest
 
 from pretrain.data.reading import ReadReport
 from pretrain.data.reading.formats.compression import CHUNK_BYTES
+from pretrain.errors import UsageError
 
 WESTERN = [
     "It’s fine",
@@ -41,6 +42,15 @@ OTHERS = [
     ("mac_roman", "The café’s crème is worth it."),
     ("cp850", "Grüße aus Köln."),
 ]
+TOO_FEW_WORDS = (
+    "你好",
+    "Dnes večer přijde můj přítel.",
+    "Była sobie łąka, a na niej gęś.",
+    "Večeras ćemo ići u kuću.",
+    "Šiandien gražus oras, ačiū už pagalbą.",
+    "The café’s crème is worth it.",
+    "Grüße aus Köln.",
+)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
@@ -57,16 +67,28 @@ def test_windows_1252_is_read_with_a_warning(write, read, log, text):
 
 
 @pytest.mark.parametrize(("encoding", "text"), OTHERS)
-def test_other_encodings_are_refused_until_named(write, read, refusal, encoding, text):
+def test_other_encodings_are_found_or_refused_but_never_garbled(write, read, log, encoding, text):
     path = write("a.txt", f"{text}\n".encode(encoding))
-    assert "--encoding" in refusal(path)
+    if text in TOO_FEW_WORDS:
+        with pytest.raises(UsageError, match="--encoding"):
+            read(path)
+    else:
+        assert read(path) == [text]
+        assert any("is read as" in line and "--encoding" in line for line in log)
     assert read(path, encoding=encoding) == [text]
 
 
+def test_a_neighbour_of_windows_1252_is_found_in_english_text(write, read):
+    lines = ["The ferry left early, and nobody in the village saw it go."] * 500 + ["Dnes večer přijde můj přítel."]
+    content = "\n".join(lines).encode("cp1250")
+    assert read(write("a.txt", content)) == lines
+    assert read(write("a.txt", content), version=1)[-1] == "Dnes veèer pøijde mùj pøítel."
+
+
 def test_the_encoding_may_show_only_late(write, read, refusal):
-    ascii_lines = (b"x" * 1023 + b"\n") * (3 * CHUNK_BYTES // 1024)
+    ascii_lines = (b"and so it went on " * 56 + b"until the night\n") * (3 * CHUNK_BYTES // 1024)
     assert read(write("a.txt", ascii_lines + "Un café noir".encode("cp1252")))[-1] == "Un café noir"
-    assert "line 3073" in refusal(write("a.txt", ascii_lines + "Привет всем".encode("cp1251")))
+    assert read(write("a.txt", ascii_lines + "Привет всем".encode("cp1251")))[-1] == "Привет всем"
     joined = "Un café noir\n".encode("cp1252") + ascii_lines + "Привет всем".encode("cp1251")
     assert "line 3074" in refusal(write("a.txt", joined))
 
@@ -76,22 +98,29 @@ def test_a_last_byte_beyond_ascii_is_not_taken_for_cut_utf8(write, read):
 
 
 @pytest.mark.parametrize(
-    ("content", "kept"),
+    ("content", "encoding", "kept"),
     [
-        ("Größe zählt\n".encode() + b"caf\xe9\nend\n", "Größe zählt"),
-        ("Größe zählt\n".encode("cp1252") + "café\nend\n".encode(), "Größe zählt"),
-        (b"plain\nstray \xff\xfe bytes\nend\n", "plain"),
-        ("\ufeffplain\n\ud800\nend\n".encode("utf-16-le", "surrogatepass"), "plain"),
+        ("Größe zählt\n".encode() + b"caf\xe9\nend\n", "utf-8", "Größe zählt"),
+        ("café\n".encode() + "Größe zählt\nend\n".encode("cp1252"), "utf-8", "café"),
+        (b"plain\nstray \xff\xfe bytes\nend\n", "utf-8", "plain"),
+        ("\ufeffplain\n\ud800\nend\n".encode("utf-16-be", "surrogatepass"), "utf-16", "plain"),
     ],
     ids=["1252 in utf-8", "utf-8 in 1252", "stray bytes", "utf-16"],
 )
-def test_a_line_in_another_encoding_is_a_broken_record(write, read, refusal, content, kept):
+def test_a_line_in_another_encoding_is_a_broken_record(write, read, refusal, content, encoding, kept):
     path = write("a.txt", content)
-    message = refusal(path)
-    assert "a.txt, line 2" in message and "--encoding" in message
+    assert "--encoding" in refusal(path)
+    assert "a.txt, line 2" in refusal(path, encoding=encoding)
     report = ReadReport()
-    assert read(path, report=report, max_bad_records=1) == [kept, "end"]
+    assert read(path, report=report, encoding=encoding, max_bad_records=1) == [kept, "end"]
     assert len(report.bad_records) == 1
+
+
+def test_one_stray_byte_never_garbles_a_file_of_utf8(write, read, refusal):
+    lines = ["The ferry left early, and nobody in the village saw it go. It’s late."] * 50
+    path = write("a.txt", "\n".join(lines).encode() + b"\nThe caf\xe9 is closed.")
+    assert "--encoding utf-8" in refusal(path, max_bad_records=1)
+    assert read(path, max_bad_records=1, version=1) == lines
 
 
 def test_a_wrong_encoding_flag_is_named(write, refusal):

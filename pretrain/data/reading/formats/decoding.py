@@ -1,131 +1,104 @@
-"""Bytes are decoded to text. An undecodable byte becomes a lone surrogate, which marks its record as broken."""
+"""chardet names a file's encoding. An undecodable byte becomes a lone surrogate, which marks its record as broken."""
 
 import codecs
 import io
 import re
-import unicodedata
 from collections.abc import Iterator
 from itertools import chain
+
+import chardet
 
 from pretrain.data.reading.options import ReadContext
 from pretrain.errors import UsageError
 
-_BINARY = "a binary file; name text, JSON, CSV, Parquet or Arrow, or give --encoding if it is UTF-16 text"
-_NOT_TEXT = {
-    rb"PK\x03\x04": "a zip archive or an office document; unpack it, or save it as CSV or plain text",
-    rb"\xd0\xcf\x11\xe0": "an office document; save it as CSV or plain text",
-    rb"%PDF-\d": "a PDF; extract its text first",
-    rb"\{\\rtf1": "an RTF document; save it as plain text",
-    rb"(?s).{257}ustar(?:\x00|  \x00)": "a tar archive; unpack it and name the folder",
-    rb"version https://git-lfs\S+\r?\noid ": "a Git LFS pointer, not the data; run `git lfs pull`",
-}
-_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")  # UTF-32's byte-order mark begins with UTF-16's
-_ISO_2022_ESCAPE = re.compile(rb"\x1b\$[@B()]")
-_UTF8_SEQUENCE = re.compile(rb"[\xc2\xc3][\xa0-\xbf]|\xe2\x80[\x80-\xbf]|\xef\xbb\xbf|([\xc2-\xf4][\x80-\xbf]{1,3}){2}")
-_ASCII_OR_PUNCTUATION = re.compile(r"[\0-\x7f\xa0’–—…·×]|\B[€£‘“”«»•™©®°±§½]|[€£‘“”«»•™©®°±§½]\B|(?<=\d)°")
+# chardet is shown the text around other bytes, since long runs of ASCII would drown them.
+_LONG_ASCII = re.compile(rb"(?<![\t\n\r -~])([\t\n\r -~]{20})[\t\n\r -~]+([\t\n\r -~]{20})")
+_LEAST_CONFIDENCE, _CLOSE = 0.1, 0.85
 # surrogateescape would do, but it gives up on the bytes below 128 that UTF-16 and GBK can fail on.
 _MARK_ERRORS = "pretrain.mark"
 codecs.register_error(_MARK_ERRORS, lambda error: ("\udcff", error.end))
 
 
 def text_chunks(chunks: Iterator[bytes], context: ReadContext) -> Iterator[str]:
-    """Yield the text with every line end as LF. Byte-order marks are left in."""
-    head = next(chunks, b"")
-    chunks = chain([head], chunks)
-    encoding = _known_encoding(head, context)
-    texts = codecs.iterdecode(chunks, encoding, _MARK_ERRORS) if encoding else _utf8_or_1252(chunks, context)
+    """Yield the text with every line end as LF."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    yield from filter(None, map(newlines.decode, texts))
+    yield from filter(None, map(newlines.decode, _decoded(chunks, context)))
     yield newlines.decode("", final=True)
 
 
-def marked_encoding(head: bytes) -> str | None:
-    """Return the encoding that a byte-order mark names."""
-    return next((name for name in ("utf-8", *_WIDE) if head.startswith("\ufeff".encode(name))), None)
+def likely_encodings(data: bytes) -> list[str]:
+    """List the encodings that chardet can't choose between, the likeliest first; for binary data, none."""
+    sample = _LONG_ASCII.sub(rb"\1 \2", data)
+    guesses = chardet.detect_all(
+        sample, ignore_threshold=True, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True
+    )
+    best = guesses[0]["confidence"]
+    is_weak = best < _LEAST_CONFIDENCE and guesses[0]["encoding"] != "Windows-1252"
+    close = [x["encoding"] for x in guesses if x["encoding"] and (is_weak or x["confidence"] >= _CLOSE * best)]
+    by_text = {sample.decode(name, "replace"): name for name in reversed(close)}
+    return [codecs.lookup(name).name for name in close if name in by_text.values()]
 
 
-def is_utf8(data: bytes) -> bool:
-    """Tell whether `data` is UTF-8, allowing for a last character that is cut off."""
-    return "\udcff" not in codecs.utf_8_decode(data, _MARK_ERRORS, False)[0]
-
-
-def why_not_text(head: bytes) -> str | None:
-    """Say what a file is, with the remedy, unless it is text in a byte-wide encoding."""
-    sample = head[: 1 << 16]
-    controls = len(re.findall(rb"[\x00-\x08\x0e-\x19\x1c-\x1f]", sample))
-    is_suspect = not is_utf8(sample) and (controls > 2 + len(sample) // 50 or b"\0" in sample[:512])
-    fallback = _BINARY if is_suspect or controls > 2 + len(sample) // 5 else None
-    return next((description for magic, description in _NOT_TEXT.items() if re.match(magic, sample)), fallback)
-
-
-def _is_unmarked(encoding: str, sample: bytes) -> bool:
-    """Tell whether this is UTF-16 or UTF-32 with no mark, which shows in the zero bytes of its ASCII characters."""
-    text = codecs.getincrementaldecoder(encoding)(_MARK_ERRORS).decode(sample) if b"\0" in sample else ""
-    is_clean = all(letter.isspace() or unicodedata.category(letter) not in ("Cc", "Co", "Cs") for letter in text)
-    is_mostly_ascii = 2 * sum(map(str.isascii, text)) >= len(text) > 1
-    return is_clean and (is_mostly_ascii or ("\n" in text and not is_utf8(sample)))
-
-
-def _known_encoding(head: bytes, context: ReadContext) -> str | None:
-    """Return the encoding that the start of the file, or else `--encoding`, settles."""
-    asked = codecs.lookup(context.options.encoding).name if context.options.encoding else ""
-    unmarked = (name for name in _WIDE if asked == name or (asked not in _WIDE and _is_unmarked(name, head[:4096])))
-    if found := marked_encoding(head) or next(unmarked, None):
-        return found
-    if asked in ("utf-16", "utf-32"):
-        return f"{asked}-le"
-    if description := why_not_text(head):
-        raise UsageError(f"{context.name} is {description}")
-    if not asked and head.isascii() and _ISO_2022_ESCAPE.search(head):
-        raise UsageError(f"{context.name} is not UTF-8; name its encoding, as in --encoding iso2022_jp")
-    # A few bytes of another encoding can be valid UTF-8 by chance; a dozen can't.
-    if asked and not asked.startswith("utf-8") and is_utf8(head) and len(head.translate(None, bytes(range(128)))) >= 12:
-        context.notify("encoding", f"{context.name} is UTF-8, so --encoding {asked} is not applied to it")
-        return "utf-8"
-    return asked
-
-
-def _utf8_or_1252(chunks: Iterator[bytes], context: ReadContext) -> Iterator[str]:
-    """Decode as UTF-8 or as Windows-1252. ASCII reads the same in both, so the choice waits for another byte."""
-    line = 1
-    while (sample := next(chunks, b"")) and sample.isascii():
-        line += sample.count(b"\n")
-        yield sample.decode()
-    sample += next(chunks, b"")
-    text = sample.decode("utf-8", "ignore")
-    decoded, stray = len(text) - len(text.encode("ascii", "ignore")), len(sample) - len(text.encode())
-    is_mostly_utf8 = not stray or decoded > stray or (decoded and is_utf8(sample))
-    is_ascii = [part.isascii() for part in sample.splitlines()]
-    may_skip_strays = context.options.max_bad_records and 2 * sum(is_ascii) >= len(is_ascii)
-    if is_mostly_utf8 or (may_skip_strays and _likelier_encoding(sample, 0.6)):
-        yield from codecs.iterdecode(chain([sample], chunks), "utf-8", _MARK_ERRORS)
+def _decoded(chunks: Iterator[bytes], context: ReadContext) -> Iterator[str]:
+    asked = context.options.encoding and codecs.lookup(context.options.encoding).name
+    head, line = next(chunks, b""), 1
+    # ASCII reads the same in most encodings, so the choice waits for another byte.
+    if head.isascii() and not asked and likely_encodings(head) in ([], ["cp1252"]):
+        while head and head.isascii():
+            yield head.decode()
+            head, line = next(chunks, b""), line + head.count(b"\n")
+    if not (head := head + next(chunks, b"")):
         return
-    for chunk in chain([sample], chunks):
-        # Once a file has passed for Windows-1252, it takes stronger evidence to refuse it.
-        if guess := _likelier_encoding(chunk, 0.6 if chunk is sample else 0.2):
-            line += next(index for index, part in enumerate(chunk.splitlines()) if not is_utf8(part + b" "))
+    encoding = _encoding(head, asked, context)
+    chunks = chain([head], chunks)
+    if not asked and not encoding.startswith("utf") and context.options.version > 1:
+        chunks = _refusing_mixtures(chunks, encoding, context.name, line)
+    if encoding not in ("utf-8", "utf-8-sig"):
+        source, level = ("", "INFO") if asked or encoding.startswith("utf") else ("; --encoding overrides", "WARNING")
+        shown = "Windows-1252 (cp1252)" if encoding == "cp1252" else encoding
+        context.notify("encoding", f"{context.name} is read as {shown}{source}", level)
+    yield from codecs.iterdecode(chunks, encoding, _MARK_ERRORS)
+
+
+def _encoding(head: bytes, asked: str | None, context: ReadContext) -> str:
+    found = likely_encodings(head)
+    is_unicode = len(found) == 1 and found[0].startswith("utf")
+    if asked:
+        # One folder may hold Unicode files too. A few bytes can be valid UTF-8 by chance; a dozen can't.
+        is_evident = is_unicode and (found != ["utf-8"] or len(head.translate(None, bytes(range(128)))) >= 12)
+        if is_evident and not asked.endswith(("-le", "-be")):
+            return found[0]
+        order = "-be" if head.startswith((b"\xfe\xff", b"\0\0\xfe\xff")) else "-le"
+        return asked + order if asked in ("utf-16", "utf-32") else asked
+    if found and not is_unicode and context.options.version == 1:  # which knew no other encoding
+        return "utf-8" if any(map(_is_utf8_line, head.splitlines())) else "cp1252"
+    if not found:
+        raise UsageError(f"{context.name} is a binary file; name a data file, or give --encoding if it is text")
+    if len(found) > 1:
+        raise UsageError(
+            f"{context.name} is not UTF-8, and may be {' or '.join(found[:3])}; name its encoding with --encoding. "
+            "If it is UTF-8 with broken bytes, give --encoding utf-8, which names their lines"
+        )
+    return found[0]
+
+
+def _refusing_mixtures(chunks: Iterator[bytes], encoding: str, name: str, line: int) -> Iterator[bytes]:
+    """Refuse a file that is only partly in `encoding`. One stray byte hides UTF-8 from chardet."""
+    for chunk in chunks:
+        whole_lines = chunk.partition(b"\n")[2]
+        texts = {whole_lines.decode(each, "replace") for each in likely_encodings(whole_lines)}
+        lines = list(enumerate(chunk.split(b"\n"), line))
+        odd = [number for number, text in lines if _is_utf8_line(text)]
+        if line > 1 and texts and whole_lines.decode(encoding, "replace") not in texts:
+            odd += [number for number, text in lines if not text.isascii()]
+        if odd:
             raise UsageError(
-                f"{context.name}, line {line}: the text is neither UTF-8 nor plausible as Windows-1252; "
-                f"name its encoding (it may be --encoding {guess}) and check the result with `pretrain preview`"
+                f"{name}, line {odd[0]}: the file seems to mix encodings; give --encoding {encoding}, or --encoding "
+                "utf-8 with --max_bad_records N to skip the lines that are not in it"
             )
-        notice = f"{context.name} is not UTF-8; reading it as Windows-1252 (cp1252). --encoding names another"
-        context.notify("encoding", notice)
-        line += chunk.count(b"\n")
-        # Lines of UTF-8 joined to this file would come out garbled, so they get a byte that cp1252 lacks.
-        yield _UTF8_SEQUENCE.sub(b"\x81", chunk).decode("cp1252", "surrogateescape")
+        line = lines[-1][0]
+        yield chunk
 
 
-def _likelier_encoding(data: bytes, tolerance: float) -> str | None:
-    """Return chardet's guess, unless it gives Windows-1252 at least `tolerance` times that guess's confidence."""
-    import chardet
-
-    lines = [line for line in data.splitlines() if not is_utf8(line + b" ")]
-    decodable = [line for line in lines if "\ufffd" not in line.decode("cp1252", "replace")]
-    lines = decodable if len(decodable) >= 0.98 * len(lines) else lines  # the few others are broken records
-    # Long runs of ASCII say nothing, and chardet would go by control bytes or a declared charset alone.
-    sample = re.sub(rb"[\0-\x7f]{200}(?=[\0-\x7f]{20})|[\0-\x1f<#]", b" ", b" ".join([*lines, b""]))[:20_000]
-    if re.fullmatch("[ß-ïñ-ü]?", "".join(set(_ASCII_OR_PUNCTUATION.sub("", sample.decode("cp1252", "replace"))))):
-        return None  # chardet only guesses at punctuation and a single accented letter
-    best, *others = chardet.detect_all(sample, ignore_threshold=True)
-    close = [guess["encoding"] for guess in (best, *others) if guess["confidence"] >= tolerance * best["confidence"]]
-    return None if "Windows-1252" in close else (best["encoding"] or "gbk").lower()
+def _is_utf8_line(line: bytes) -> bool:
+    return not line.isascii() and "\udcff" not in line.decode("utf-8", _MARK_ERRORS)
