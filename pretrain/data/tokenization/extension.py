@@ -15,6 +15,7 @@ from loguru import logger
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from pretrain import files
+from pretrain.data.tokenization.alphabet import missing_characters
 from pretrain.data.tokenization.loading import load_tokenizer
 from pretrain.data.tokenization.passages import sample_passages
 from pretrain.data.tokenization.vocabulary import special_tokens
@@ -34,7 +35,7 @@ Merge = tuple[str, str, str]  # left, right, and what they make
 
 
 def extend_tokenizer(tokenizer: Any, documents: Iterable[str], count: int) -> Any:
-    """Return a copy with up to `count` more tokens, those that shorten a sample of the documents most."""
+    """Return a copy with up to `count` more tokens: a sample's unknown characters, then what shortens it most."""
     state: Any = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {"model": {"type": None}}
     model = state["model"]
     kinds = {"BPE": _extend_bpe, "WordPiece": _extend_wordpiece, "Unigram": _extend_unigram}
@@ -44,10 +45,17 @@ def extend_tokenizer(tokenizer: Any, documents: Iterable[str], count: int) -> An
             "replace it with --new_tokenizer instead"
         )
     logger.info(f"Looking for the {count:,} tokens that shorten the corpus most")
-    ids, words = tokenizer.get_vocab(), _split_words(tokenizer, state, documents)
-    merges = _merges(words, ids, _CANDIDATES_PER_TOKEN * count, model.get("continuing_subword_prefix") or "")
-    added = {token["content"] for token in state["added_tokens"]}
-    new = kinds[model["type"]](model, ids, _without(merges, ids, added), words, count)
+    ids, sample = tokenizer.get_vocab(), sample_passages(documents, _SAMPLE_BYTES)
+    missing = missing_characters(tokenizer.backend_tokenizer, model, sample)
+    if len(missing) > count:
+        logger.info(f"The text's unknown characters need {len(missing):,} tokens; the commonest {count:,} are added")
+    new = missing[:count]
+    ids = _add_characters(model, ids, new)
+    if room := count - len(new):
+        words = _split_words(tokenizer, state, sample)
+        merges = _merges(words, ids, _CANDIDATES_PER_TOKEN * room, model.get("continuing_subword_prefix") or "")
+        added = {token["content"] for token in state["added_tokens"]}
+        new += kinds[model["type"]](model, ids, _without(merges, ids, added), words, room)
     if len(new) < count:
         logger.info(f"The text gives {len(new):,} new tokens, fewer than --add_tokens {count}")
     with tempfile.TemporaryDirectory() as folder:
@@ -56,12 +64,22 @@ def extend_tokenizer(tokenizer: Any, documents: Iterable[str], count: int) -> An
         return load_tokenizer(folder)
 
 
-def _split_words(tokenizer: Any, state: dict[str, Any], documents: Iterable[str]) -> Words:
+def _add_characters(model: dict[str, Any], ids: dict[str, int], characters: list[str]) -> dict[str, int]:
+    """Put them into the model, after its added tokens, and return all the ids."""
+    ids = _numbered(ids, characters)
+    if model["type"] == "Unigram":
+        lowest = min(score for _, score in model["vocab"])
+        model["vocab"] += [(token, lowest) for token, id_ in ids.items() if id_ >= len(model["vocab"])]
+    else:
+        model["vocab"] = ids
+    return ids
+
+
+def _split_words(tokenizer: Any, state: dict[str, Any], sample: list[str]) -> Words:
     """Count the words that take several tokens. Special, added and fallback tokens join nothing."""
     backend = Tokenizer.from_str(json.dumps(state | {"truncation": None, "padding": None}))
     if getattr(backend.model, "dropout", None):
         backend.model.dropout = None
-    sample = sample_passages(documents, _SAMPLE_BYTES)
     runs: Counter[tuple[int, ...]] = Counter()
     for first in range(0, len(sample), _PASSAGES_AT_ONCE):
         for encoding in backend.encode_batch(sample[first : first + _PASSAGES_AT_ONCE], add_special_tokens=False):
@@ -143,8 +161,6 @@ def _extend_unigram(
     model: dict[str, Any], ids: dict[str, int], merges: list[Merge], words: Words, count: int
 ) -> list[str]:
     old = [(piece, score) for piece, score in model["vocab"]]
-    lowest = min(score for _, score in old)
-    old += [(token, lowest) for token in sorted(ids, key=ids.__getitem__) if ids[token] >= len(old)]
     scores = dict(old)
     for left, right, token in merges:
         scores.setdefault(token, scores[left] + scores[right] + _MARGIN)

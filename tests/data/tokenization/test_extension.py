@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from pretrain import UsageError
 from pretrain.data.tokenization import BatchTokenizer, extend_tokenizer, first_changed_token, load_tokenizer, spellings
@@ -93,3 +94,29 @@ def test_a_published_tokenizer_keeps_its_class_and_ids(name, corpus):
     spelt = spellings(old, new)
     assert all(spelt[id_] == [id_] for id_ in range(len(old)))
     assert all(len(spelt[id_]) > 1 for id_ in range(len(old), len(new)))
+
+
+GREEK = ["η γάτα τρώει ψάρι", "the ψ of a kinase 龘", "ψάρι ψάρι ☃"] * 5
+
+
+def unknowns(tokenizer, texts):
+    return int((BatchTokenizer(tokenizer)(texts).ids == tokenizer.unk_token_id).sum())
+
+
+def character_bpe(corpus, **affixes):
+    backend = Tokenizer(models.BPE(unk_token="<unk>", **affixes))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    backend.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=500, special_tokens=["<unk>"], **affixes))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="<unk>")
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "unigram", "characters", "characters with ends"])
+def test_unknown_characters_are_added_first(trained, corpus, kind):
+    affixes = {"end_of_word_suffix": "</w>"} if kind.endswith("ends") else {}
+    old = character_bpe(corpus, **affixes) if kind.startswith("characters") else trained(kind)
+    new = extend_tokenizer(old, FIELD * 9 + GREEK, 40)
+    assert unknowns(old, GREEK) >= 35 and unknowns(new, [*GREEK, "άψ γτη"]) == 0
+    assert len(new) == len(old) + 40 and first_changed_token(old, new) is None
+    assert len(pieces(new, TERMS[0])) < len(pieces(old, TERMS[0]))
+    (only,) = extend_tokenizer(old, FIELD * 9 + GREEK + ["ψ"] * 99, 1).get_vocab().keys() - old.get_vocab().keys()
+    assert only.removesuffix("</w>") == "ψ"
