@@ -3,6 +3,8 @@
 # The original goes on to longer sequences; for a run that ends here, add --lr_schedule wsd.
 # It differs in having AdamW with gradient clipping for StableAdamW, no warm-up of the batch size, no dropout after
 # attention, and concatenated documents that attend to each other.
+# The RoPE base differs too. The source's first phase has 10,000 in every layer. This has 10,000 in the sliding-window
+# layers and 160,000 in the global ones, as the published weights do after their later, long-context phase.
 arch: modernbert
 model_size: base
 tokenizer: answerdotai/ModernBERT-base

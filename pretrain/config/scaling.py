@@ -24,7 +24,10 @@ _CPU_SPEED, _GPU_SPEED = (1e11, 2e4), (1e14, 1e6)
 
 
 def for_size(recipe: Mapping[str, Any], sizes: Mapping[str, Any], optimizer: str | None) -> dict[str, Any]:
-    """Scale a recipe's rate, weight decay and micro-batch to the model, as muP does (Yang et al., 2022)."""
+    """Scale a recipe's rate, weight decay and micro-batch by powers of the model's width and depth.
+
+    One rate serves all weights, and the initialisation and the model stay as they are, so this is not muP.
+    """
     width, depth = (max(1, sizes.get(name, 0) / getattr(Flags, name)) for name in ("h_dim", "num_layers"))
     # An update of Adam's size has a spectral norm that grows with the width, but with its root if orthogonalised.
     by_width = math.sqrt(width) if optimizer == "muon" else width
