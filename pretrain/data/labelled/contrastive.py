@@ -1,5 +1,6 @@
 """Contrastive examples are encoded and batched. Each text is a sequence of its own, with its role and its identity."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -81,7 +82,9 @@ class ContrastiveEncoder(CasingEncoder):
         """`seed` chooses the crops."""
         items, vocabulary = self._cased(items), Vocabulary.of(self._tokenizer)
         room = self._max_length - len(vocabulary.prefix) - len(vocabulary.suffix)
-        tokens = dict(self._tokens(list(dict.fromkeys(chain.from_iterable(item.texts for item in items)))))
+        documents = dict.fromkeys(item.texts[0] for item in items if len(item.texts) == 1)
+        others = dict.fromkeys(text for item in items for text in item.texts if text not in documents)
+        tokens = dict(chain(self._tokens(list(documents), sys.maxsize), self._tokens(list(others), room)))
         numbers: dict[bytes, int] = {}
         rows: list[tuple[int, ...]] = []
 
@@ -99,10 +102,10 @@ class ContrastiveEncoder(CasingEncoder):
             rows.append(tuple(number_of(ids[:room]) for ids in texts))
         return ContrastiveExamples([np.frombuffer(ids, np.int32) for ids in numbers], rows, vocabulary, seed)
 
-    def _tokens(self, texts: list[str]) -> Iterator[tuple[str, np.ndarray]]:
+    def _tokens(self, texts: list[str], wanted: int) -> Iterator[tuple[str, np.ndarray]]:
         for first in range(0, len(texts), _TEXTS_AT_ONCE):
             part = texts[first : first + _TEXTS_AT_ONCE]
-            encoded = self._tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"]
+            encoded = self._bare_ids(part, wanted)
             yield from zip(part, (np.array(ids or self._stand_in, np.int32) for ids in encoded), strict=True)
 
 

@@ -13,7 +13,7 @@ from pretrain.config.batch import BatchPlan
 from pretrain.data.labelled.items import Item
 from pretrain.data.rng import permute, splitmix64
 from pretrain.data.sampler import balance_by_length
-from pretrain.data.tokenization import Vocabulary
+from pretrain.data.tokenization import Vocabulary, shortened, shortened_input
 
 _TEXTS_AT_ONCE = 4096
 
@@ -95,9 +95,14 @@ class TextEncoder:
         return sequences, types
 
     def _tokenised(self, items: Sequence[Item], length: int) -> list[tuple[list[int], list[int]]]:
-        columns = map(list, zip(*(item.texts for item in items), strict=True))
+        columns = map(list, zip(*(shortened_input(self._tokenizer, x.texts, length) for x in items), strict=True))
         encoded = self._tokenizer(*columns, truncation=True, max_length=length, return_token_type_ids=True)
         return list(zip(encoded["input_ids"], encoded["token_type_ids"], strict=True))
+
+    def _bare_ids(self, texts: Sequence[str], wanted: int, **options: Any) -> list[list[int]]:
+        """Return ids without special tokens. Of a text that has more than `wanted`, the later ones are not exact."""
+        parts = [shortened(self._tokenizer, text, wanted) for text in texts]
+        return self._tokenizer(parts, add_special_tokens=False, verbose=False, **options)["input_ids"] if parts else []
 
 
 class WordEncoder(TextEncoder):

@@ -5,4 +5,5 @@ from pretrain.data.tokenization.extension import extend_tokenizer
 from pretrain.data.tokenization.loading import load_tokenizer
 from pretrain.data.tokenization.spelling import spellings
 from pretrain.data.tokenization.training import train_tokenizer
+from pretrain.data.tokenization.truncation import shortened, shortened_input
 from pretrain.data.tokenization.vocabulary import Vocabulary, first_changed_token, tokenizer_fingerprint

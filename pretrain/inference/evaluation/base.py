@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pretrain.model.pretrained import StoredModel
 
 NAMES = tuple(name for name in modules_in("inference/evaluation") if name != "base")
-_COMMON_FLAGS = ("task", "dataset", "encoding", "max_bad_records", "max_seq_length", "device", "cache_dir")
+_COMMON_FLAGS = ("task", "dataset", "encoding", "columns", "max_bad_records", "max_seq_length", "device", "cache_dir")
 
 
 @dataclass(frozen=True)

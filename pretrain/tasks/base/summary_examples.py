@@ -37,10 +37,7 @@ class SentenceEncoder(TextEncoder):
         room = self._max_length - len(prefix) - len(suffix)
         for first in range(0, len(items), _DOCUMENTS_AT_ONCE):
             part = items[first : first + _DOCUMENTS_AT_ONCE]
-            texts = [text for item in part for text in item.texts]
-            encoded = iter(
-                self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else ()
-            )
+            encoded = iter(self._bare_ids([text for item in part for text in item.texts], room))
             for item in part:
                 sentences = list(islice(encoded, len(item.texts)))
                 if any(len(ids) > room for ids in sentences):
@@ -98,8 +95,8 @@ class SummaryEncoder(TextEncoder):
         for first in range(0, len(items), _DOCUMENTS_AT_ONCE):
             part = items[first : first + _DOCUMENTS_AT_ONCE]
             texts = ["".join(item.labels) for item in part]
-            encoded = self._tokenizer(texts, add_special_tokens=False, split_special_tokens=True, verbose=False)
-            for item, ids in zip(part, encoded["input_ids"], strict=True):
+            encoded = self._bare_ids(texts, self._max_summary_length, split_special_tokens=True)
+            for item, ids in zip(part, encoded, strict=True):
                 if len(ids) > self._max_summary_length:
                     self._cut_summaries.append(item.place)
                 yield [*ids, self._end_id][: self._max_summary_length]
