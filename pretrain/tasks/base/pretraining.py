@@ -148,6 +148,9 @@ class Pretraining(Task):
         width = window.current_window(self.spec.config, self._window_flags, step, fraction, for_export=validating)
         return {"window": width, "sample": sampler.sample(offset) if sampler else None}
 
+    def held_out_batches(self, tokens: int) -> Iterator[Batch] | None:
+        return self._data.validation.batches(tokens) if self._data.validation else None
+
     def validate(self, model: Any, ctx: DistContext) -> EvalResult:
         validation = self._data.validation
         assert validation
