@@ -18,8 +18,7 @@ import torch
 from torch import Tensor
 
 from pretrain import files
-from pretrain.backend import snapshot
-from pretrain.backend.compat import import_deepspeed
+from pretrain.backend import snapshot, unpickling
 from pretrain.distributed.context import DistContext
 
 WEIGHT = "weight"
@@ -183,7 +182,6 @@ def _tensors_in(value: Any, keys: list[str | int]) -> Iterator[tuple[list[str | 
 
 class SavedState:
     def __init__(self, folder: Path) -> None:
-        import_deepspeed()  # unpickling would import it, noisily
         self._folder = folder
         self._files: dict[str, Any] = {}
         self._entries: dict[tuple[str, str], list[tuple[ParamFragment, str, list[str | int]]]] = defaultdict(list)
@@ -220,5 +218,5 @@ class SavedState:
 
     def _values(self, fragment: ParamFragment, file: str, keys: list[str | int]) -> Tensor:
         if file not in self._files:
-            self._files[file] = torch.load(self._folder / file, "cpu", weights_only=False, mmap=True)
+            self._files[file] = unpickling.load(self._folder / file)
         return fragment.within(reduce(getitem, keys, self._files[file]))

@@ -8,7 +8,8 @@ from typing import Protocol
 from loguru import logger
 
 from pretrain import files
-from pretrain.checkpoint.checkpoints import damage, folder_of, kept_steps, read_state
+from pretrain.backend import unpickling
+from pretrain.checkpoint.checkpoints import damage, folder_of, kept_steps, lowest_before_a_rise, read_state
 from pretrain.checkpoint.trainer_state import TrainerState
 from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
@@ -103,9 +104,14 @@ def set_aside(run: Path, point: ResumePoint) -> None:
 
 
 def _damage_on_any_rank(run: Path, step: int, ctx: DistContext, remote: Remote | None) -> str | None:
-    if remote:
-        return remote.fetch(step)
-    return next(filter(None, ctx.all_gather(damage(folder_of(run, step), ctx.rank, ctx.size))), None)
+    """Say what is wrong with a checkpoint. One that is whole, and holds anything but data, is refused."""
+    folder = folder_of(run, step)
+    faults = [remote.fetch(step)] if remote else ctx.all_gather(damage(folder, ctx.rank, ctx.size))
+    if fault := next(filter(None, faults), None):
+        return fault
+    with ctx.synchronized():
+        unpickling.check(folder, ctx.rank, ctx.size)
+    return None
 
 
 def _latest(run: Path) -> str | None:

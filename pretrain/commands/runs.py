@@ -58,9 +58,11 @@ def export(run_path: str, **values: Any) -> None:
 
 
 def _export_checkpoint(run: RunDirectory, checkpoint: Path, folder: Path) -> None:
+    from pretrain.backend import unpickling
     from pretrain.backend.shards import SavedState
     from pretrain.model import hf_models, model_init
 
+    unpickling.check(checkpoint)
     with hf_models.quiet_transformers():
         spec, name = model_init.from_run(run), run.task()
         task = tasks.task_class(name) if name else tasks.pretraining_task(spec.config)
