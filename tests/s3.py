@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
 SECRET = "made-up/secret+key"
-_DENIED = "<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
+_ERROR = "<Error><Code>{}</Code><Message>{}</Message></Error>"
 
 
 class Server:
@@ -23,6 +24,8 @@ class Server:
         self._one_at_a_time = threading.Lock()  # moto's own objects are not safe from threads
         self.port, self.requests = 0, []  # each request that was answered, as "PUT /bucket/key"
         self.admits = lambda request: True  # it may also block, to hold a request up
+        self.on_condition = None  # or "ignore", or the status and the code with which to refuse a conditional write
+        self.received = Counter()  # bytes by request
         self.start()
 
     def start(self):
@@ -41,14 +44,18 @@ class Server:
     def _answer(self, environ, start_response):
         request = f"{environ['REQUEST_METHOD']} {environ['PATH_INFO']}"
         try:  # before the lock, since the client may be paused or killed halfway
-            environ["wsgi.input"] = io.BytesIO(Request(environ).get_data())
+            environ["wsgi.input"] = io.BytesIO(body := Request(environ).get_data())
         except ClientDisconnected as error:
             return error(environ, start_response)
         if not self.admits(request):
-            return Response(_DENIED, 403)(environ, start_response)
+            return Response(_ERROR.format("AccessDenied", "Access Denied"), 403)(environ, start_response)
+        if self.on_condition and environ.pop("HTTP_IF_NONE_MATCH", None) and self.on_condition != "ignore":
+            status, code = self.on_condition
+            return Response(_ERROR.format(code, "Not with that header"), status)(environ, start_response)
         with self._one_at_a_time:
             response = list(self._app(environ, start_response))
             self.requests.append(request)
+            self.received[request] += len(body)
         return response
 
 

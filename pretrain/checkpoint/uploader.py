@@ -16,7 +16,7 @@ from loguru import logger
 
 from pretrain.checkpoint import checkpoints, exports
 from pretrain.errors import PretrainError
-from pretrain.experiment import layout, remote_layout
+from pretrain.experiment import layout, log_tails, remote_layout
 from pretrain.storage.bucket import Bucket, BucketError, Listing
 from pretrain.storage.lease import LeaseLost
 
@@ -42,6 +42,7 @@ class Uploader:
         self._uploading: int | None = None
         self._incomplete: set[int] = set()
         self._stamps: dict[str, tuple[int, int]] = {}
+        self._sender = log_tails.Sender(bucket)
         self._contents: dict[str, bytes | None] = {}
         self._wake = threading.Event()
         self._patience: float | None = None
@@ -78,7 +79,7 @@ class Uploader:
             self._wake.clear()
             patience = self._patience
             try:
-                has_more = self._round()
+                has_more = self._round(is_last=patience is not None)
             except _Replaced:
                 continue
             except LeaseLost:
@@ -100,7 +101,7 @@ class Uploader:
                     return
                 self._wake.wait(_SECONDS_BETWEEN_ROUNDS)
 
-    def _round(self) -> bool:
+    def _round(self, is_last: bool) -> bool:
         """Return whether a checkpoint still waits."""
         status = (self._run / layout.STATUS).read_bytes()  # first: no checkpoint follows a job's last status
         listing = self._bucket.listing()
@@ -130,6 +131,8 @@ class Uploader:
             self._prune_there(listing, whole)
         for name in (layout.FINAL_MODEL, layout.BEST_MODEL):
             self._send_model(self._run / name, name, listing)
+        if is_last and len(waiting) < 2:
+            self._send_records(sorted(self._records()), self._bucket.listing(), is_last=True)
         self._send_small(layout.STATUS, status, listing)
         return len(waiting) > 1
 
@@ -143,14 +146,16 @@ class Uploader:
         tops = [path for path in self._run.iterdir() if remote_layout.is_record(path.name)]
         return set(filter(remote_layout.is_record, _files_under(tops, self._run))) - {layout.STATUS, layout.LATEST}
 
-    def _send_records(self, names: list[str], listing: Listing) -> None:
+    def _send_records(self, names: list[str], listing: Listing, is_last: bool = False) -> None:
         """Logs grow while they are sent, so each is read in one go."""
         for name in names:
             with suppress(FileNotFoundError):
                 found = (self._run / name).stat()
-                if name not in listing or self._stamps.get(name) != (found.st_size, found.st_mtime_ns):
-                    self._bucket.write(name, (self._run / name).read_bytes())
-                    self._stamps[name] = (found.st_size, found.st_mtime_ns)
+                stamp = (found.st_size, found.st_mtime_ns)
+                if name not in listing or self._stamps.get(name) != stamp or (is_last and self._sender.has_tails(name)):
+                    self._stamps.pop(name, None)
+                    self._sender.send(name, (self._run / name).read_bytes(), listing, is_last)
+                    self._stamps[name] = stamp
 
     def _send_checkpoint(self, step: int, listing: Listing) -> None:
         folder = checkpoints.folder_of(self._run, step)

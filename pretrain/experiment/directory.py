@@ -6,7 +6,7 @@ import secrets
 import shlex
 import shutil
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from datetime import datetime
@@ -23,10 +23,10 @@ from pretrain.config.paths import absolute, refuse_url
 from pretrain.config.spec import parse_values
 from pretrain.config.urls import is_url, redacted
 from pretrain.errors import UsageError
-from pretrain.experiment import layout, remote_layout
+from pretrain.experiment import layout, log_tails, remote_layout
 from pretrain.files import Lock
 from pretrain.storage import downloads, lease
-from pretrain.storage.bucket import Bucket
+from pretrain.storage.bucket import Bucket, Listing
 
 FORMAT_VERSION = 1
 # Long enough for `pretrain runs` to let go of the lock, and for a killed job's ranks to be reaped.
@@ -202,10 +202,12 @@ def find_run(name: str, what: str) -> RunDirectory:
         refuse_url(name, what)
         return RunDirectory(Path(absolute(name)))
     bucket = Bucket(name, what)
-    with bucket.refusing():
-        listing = bucket.listing()
-    small = [*filter(remote_layout.is_record, listing), *remote_layout.outline(listing)]
-    return RunDirectory(downloads.copy_of(bucket, listing, small if layout.HPARAMS in listing else []), bucket.url)
+
+    def small_files(listing: Listing) -> list[str]:
+        names = [*filter(remote_layout.is_record, listing), *remote_layout.outline(listing)]
+        return names if layout.HPARAMS in listing else []
+
+    return RunDirectory(_copy_of_live(bucket, small_files), bucket.url)
 
 
 def folder_of_runs(name: str, what: str) -> Path:
@@ -214,13 +216,31 @@ def folder_of_runs(name: str, what: str) -> Path:
         refuse_url(name, what)
         return Path(absolute(name))
     bucket = Bucket(name, what)
+    metrics = f"{layout.METRICS}({log_tails.SUFFIX})?"
+    needed = re.compile(rf"([^/]+/)?({layout.HPARAMS}|{layout.STATUS}|{metrics}|{lease.FOLDER}/\d+)")
+
+    def needed_files(listing: Listing) -> list[str]:
+        wanted = list(filter(needed.fullmatch, listing))
+        if not any(file.endswith(layout.HPARAMS) for file in wanted):
+            raise UsageError(
+                f"{bucket.url} holds no runs (folders with hparams.json); give a run or a --checkpoint_dir"
+            )
+        return wanted
+
+    return _copy_of_live(bucket, needed_files)
+
+
+def _copy_of_live(bucket: Bucket, choose: Callable[[Listing], list[str]]) -> Path:
+    """Download the chosen files, and choose again if a job prunes or merges one of them meanwhile."""
     with bucket.refusing():
         listing = bucket.listing()
-    needed = re.compile(rf"([^/]+/)?({layout.HPARAMS}|{layout.STATUS}|{layout.METRICS}|{lease.FOLDER}/\d+)")
-    wanted = list(filter(needed.fullmatch, listing))
-    if not any(file.endswith(layout.HPARAMS) for file in wanted):
-        raise UsageError(f"{bucket.url} holds no runs (folders with hparams.json); give a run or a --checkpoint_dir")
-    return downloads.copy_of(bucket, listing, wanted)
+        while True:
+            wanted = choose(listing)
+            try:
+                return downloads.copy_of(bucket, listing, wanted)
+            except UsageError:
+                if (listing := bucket.listing()).keys() >= set(wanted):
+                    raise
 
 
 def model_location(name: str, what: str) -> str:

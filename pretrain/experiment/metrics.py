@@ -1,5 +1,6 @@
 """metrics.jsonl is the record of a run's numbers, and TensorBoard and the trackers mirror it."""
 
+import io
 import json
 import math
 import os
@@ -9,7 +10,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from pretrain.experiment import layout
+from pretrain.experiment import layout, log_tails
 from pretrain.experiment.trackers import Trackers
 
 
@@ -88,9 +89,9 @@ def _json_number(value: float | int | None) -> float | int | None:
 
 def _rows_with_ends(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
     """Yield each row and the offset just past it. Torn and damaged lines are passed over."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
+    with suppress(FileNotFoundError):
         end = 0
-        for line in file:
+        for line in io.BytesIO(b"".join(part.read_bytes() for part in log_tails.parts(path))):
             end += len(line)
             try:
                 row = json.loads(line)

@@ -24,8 +24,8 @@ from pretrain.distributed.context import DistContext, init_distributed
 from pretrain.distributed.heartbeat import Heartbeat, is_lost_contact
 from pretrain.distributed.launch_env import LaunchEnv
 from pretrain.distributed.openmp import yielding_busy_cores
-from pretrain.errors import PretrainError, RunStopped, UsageError
-from pretrain.experiment import layout, provenance
+from pretrain.errors import PretrainError, RunDiverged, RunStopped, UsageError
+from pretrain.experiment import layout, log_tails, provenance
 from pretrain.experiment.directory import RunDirectory, RunMetadata
 from pretrain.experiment.logs import RunLog
 from pretrain.model import model_init
@@ -152,6 +152,7 @@ class _Job:
             if ctx.is_main:
                 run.lock()
                 files.clear_leftovers(run.path)
+                log_tails.join(run.path)
         if not self._mirror:
             consistency.require_visible(ctx, run.path, run.path)
         stored = run.read_flags()

@@ -20,7 +20,9 @@ def server(s3_server, tmp_path, monkeypatch):
     monkeypatch.setattr(uploader, "_FIRST_RETRY_SECONDS", 0.02)
     yield s3_server
     s3_server.admits = lambda request: True
+    s3_server.on_condition = None
     s3_server.requests.clear()
+    s3_server.received.clear()
 
 
 @pytest.fixture
