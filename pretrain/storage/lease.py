@@ -1,7 +1,8 @@
 """A lease (Gray and Cheriton, 1989) lets one job at a time write a run in a bucket.
 
 Leases are numbered, and each is made by a conditional write. The highest number holds, so it is a fencing token too:
-a job that was only paused finds a higher one before its next change, and ends.
+a job that was only paused finds a higher one before its next change, and ends. Where a store ignores the condition and
+two jobs write one number, the job that finds the other's name in it ends.
 """
 
 import json
@@ -31,7 +32,7 @@ class LeaseLost(RunFailed):
 
 class Lease:
     def __init__(self, url: str, what: str) -> None:
-        self._bucket = Bucket(url, what)
+        self._bucket, self._what = Bucket(url, what), what
         self.number = 0
         self.loss: LeaseLost | None = None
         self._holder = {"host": platform.node(), "system": _system(), "pid": os.getpid(), "id": secrets.token_hex(8)}
@@ -43,24 +44,19 @@ class Lease:
         if numbers:
             self._wait_for_expiry(numbers[-1])
         self.number = max(numbers, default=0) + 1
-        try:
-            self._write(exclusive=True)
-        except BucketError:
-            if not (holder := self._read(self.number)):
-                raise
-            if holder.get("id") != self._holder["id"]:  # a repeated request meets its own first try
-                raise self._in_use(holder) from None
-        if (newest := max(self._numbers(), default=0)) > self.number:
-            raise self._in_use(self._read(newest))
+        if self._claim():
+            self._test_the_condition()
+        if rival := self._rival(is_holder=True):
+            raise self._in_use(rival)
         for number in numbers or [0]:  # also shows now, and not at the first pruning, whether deleting is allowed
             self._bucket.delete(_name(number))
         self._thread.start()
 
     def check(self) -> None:
-        if not self.loss and max(self._numbers(), default=0) > self.number:
+        if not self.loss and self._rival(is_holder=self._thread.ident is not None):
             self.loss = LeaseLost(
                 f"Another job has taken over the run {self._bucket.url}, since this one was out of touch for over "
-                f"{_EXPIRY_SECONDS:g} seconds; this job ends, and leaves the run to that one"
+                f"{_EXPIRY_SECONDS:g} seconds or both began at once; this job ends, and leaves the run to that one"
             )
         if self.loss:
             raise self.loss
@@ -75,6 +71,40 @@ class Lease:
                 self._write(is_released=True)
             else:
                 self._bucket.delete(_name(self.number))
+
+    def _claim(self) -> bool:
+        """Write the lease unless it is there. Refuse a store that takes a plain write and no conditional one."""
+        for is_last_try in (False, True):  # a store that has just come back up must not be blamed
+            try:
+                self._write(exclusive=True)
+                return True
+            except BucketError as error:
+                if self._read(self.number):  # another job's, or a repeated request has met its own first try
+                    break
+                if is_last_try:
+                    raise UsageError(
+                        f"{self._what} {self._bucket.url} is in a store without conditional writes, which keep two "
+                        f"jobs from writing one run: {error}. Use a store that has them, such as Amazon S3, or train "
+                        "in a local folder and copy the run there"
+                    ) from None
+            self._bucket.write(trial := f"{FOLDER}/trial", b"")
+            self._bucket.delete(trial)
+        return False
+
+    def _test_the_condition(self) -> None:
+        with suppress(BucketError):
+            self._write(exclusive=True)
+            logger.info(
+                f"The store of {self._bucket.url} ignores conditional writes, so of two jobs that start in the same "
+                "instant, one is ended only at its next change"
+            )
+
+    def _rival(self, is_holder: bool) -> dict[str, Any] | None:
+        """Return the job that has a higher number, or has written over this one's lease."""
+        if (newest := max(self._numbers(), default=0)) > self.number:
+            return self._read(newest) or {"id": None}
+        holder = self._read(self.number) if is_holder else {}
+        return holder if holder and holder.get("id") != self._holder["id"] else None
 
     def _keep(self) -> None:
         while not self.loss and not self._ending.wait(_RENEW_SECONDS):

@@ -197,7 +197,13 @@ def test_a_second_job_is_refused_while_the_lease_is_renewed(url, server, monkeyp
 
 def test_of_jobs_that_start_at_once_one_gets_the_lease(url, server):
     all_have_looked, outcomes = threading.Barrier(3), []
-    server.admits = lambda request: not request.startswith("PUT") or all_have_looked.wait(600) >= 0
+
+    def admits(request):
+        is_first = not any(x.startswith("PUT") for x in server.requests)
+        return not (is_first and request.startswith("PUT")) or all_have_looked.wait(600) >= 0
+
+    server.requests.clear()
+    server.admits = admits
 
     def start():
         try:
@@ -212,6 +218,28 @@ def test_of_jobs_that_start_at_once_one_gets_the_lease(url, server):
     server.admits = lambda request: True
     (winner,) = filter(None, outcomes)
     winner.release(leaves_a_run=False)
+
+
+@pytest.mark.parametrize("answer", [(400, "InvalidArgument"), (412, "PreconditionFailed"), (501, "NotImplemented")])
+def test_a_store_that_refuses_conditional_writes_is_named_as_the_cause(answer, url, server):
+    server.on_condition = answer
+    with pytest.raises(UsageError, match="in a store without conditional writes") as refusal:
+        train(**tiny(url, **FLAGS))
+    assert "another job" not in str(refusal.value) and not server.files.find(url)
+
+
+def test_where_the_condition_is_ignored_one_of_two_holders_goes_on(url, server, monkeypatch, log):
+    server.on_condition = "ignore"
+    first, second = lease.Lease(url, ""), lease.Lease(url, "")
+    first.acquire()
+    assert "ignores conditional writes" in log[-1]
+    monkeypatch.setattr(second, "_numbers", list)  # it looked before the first one wrote
+    second.acquire()
+    with pytest.raises(lease.LeaseLost):
+        first.check()
+    second.check()
+    for holder in (first, second):
+        holder.release(leaves_a_run=False)
 
 
 def test_a_job_that_was_paused_leaves_the_run_to_its_successor(url, server, monkeypatch, tmp_path):
