@@ -143,6 +143,11 @@ class _Job:
             logger.warning("The run has no checkpoint to go on from, so it resumes from step 0")
         with self._uploading():
             stop_signal, examples = self._train(flags, task, engine, plan, loader, schedule, state)
+            if stop_signal and self._mirror:
+                logger.info(
+                    f"The checkpoint of step {state.step} is safe in {self._run.path}, and is being uploaded. If the "
+                    "job is killed first, its next start on this machine finishes the upload"
+                )
         self._end(flags, state, stop_signal, examples)
         return self._run.path
 

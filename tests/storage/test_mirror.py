@@ -1,10 +1,12 @@
 """A run in a bucket outlives its machine, an outage and a rival."""
 
 import os
+import re
 import shutil
 import signal
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -21,7 +23,7 @@ from pretrain.storage.bucket import Bucket
 from pretrain.train import train
 from tests import faults, forks, jobs
 from tests.case_runner import run_case
-from tests.chaos import chaos
+from tests.chaos import Job, chaos, last_step, send
 from tests.jobs import assert_same_run, column, tiny, weights
 
 full = pytest.mark.full
@@ -150,6 +152,37 @@ def test_a_kill_during_an_upload_loses_nothing(held, url, server, undisturbed, t
     assert_same_run(run, undisturbed)
     assert checkpoints.damage(run / "global_step8") is None
     assert files.checksum(run / "best/model.safetensors") == files.checksum(undisturbed / "best/model.safetensors")
+
+
+@pytest.mark.parametrize("launcher", [None, pytest.param("deepspeed", marks=full)])
+def test_a_stop_that_a_slow_store_outlasts_is_safe_on_disk(launcher, url, server, tmp_path):
+    """The store takes no tensors until the job is dead, which `deepspeed` sees to 30 seconds after SIGTERM."""
+    flags = FLAGS | {"num_iterations": 10**6, "checkpoint_every": 10**6, "keep_checkpoints": 1, "dropout": 0}
+    run, is_killed = local(url), threading.Event()
+    stopped(url, 2, **flags)
+    server.admits = lambda request: not re.match(r"PUT .*\.pt", request) or not is_killed.wait(600)
+    with ExitStack() as stack:
+        stack.callback(is_killed.set)
+        if launcher:
+            job = Job(jobs.deepspeed(2), tiny(url, **flags), tmp_path / "output.log")
+            stack.callback(lambda: send(signal.SIGKILL, job.family()))
+            assert job.wait_until(lambda: last_step(run) > 3), job.output()
+            job.ranks()[0].parent().terminate()
+            job.wait_for_all()
+        else:
+            fork = stack.enter_context(forks.Fork(main, ["train", *jobs.words(tiny(url, **flags))]))
+            until(lambda: last_step(run) > 3)
+            fork.process.terminate()
+            until(lambda: "is safe in" in fork.output)
+    server.admits = lambda request: True
+    step = last_step(run)
+    assert steps_in(url) == [2] and checkpoints.damage(copied(server, url, tmp_path / "old") / "global_step2") is None
+    assert checkpoints.damage(checkpoints.folder_of(run, step)) is None
+
+    with before_steps({1: lambda: until(lambda: step in steps_in(url))}):
+        train(**tiny(url, **flags | {"num_iterations": step + 1}))
+    whole = train(**tiny(tmp_path, **flags | {"num_iterations": step + 1}))
+    assert_same_run(copied(server, url, tmp_path), whole, 1e-4 if launcher else 0)
 
 
 def on_its_own_machine(folder, words):
