@@ -48,6 +48,25 @@ def last_healthy_step(run: Path) -> int | None:
     return max((step for step, state in kept_states(run).items() if state.is_healthy), default=None)
 
 
+def lowest_before_a_rise(run: Path) -> int | None:
+    """Return the checkpoint with the lowest loss, if the last healthy one's is clearly higher."""
+    states = kept_states(run)
+    last = next((state for state in reversed(states.values()) if state.is_healthy), None)
+    return last.lowest_step if last and last.has_risen and last.lowest_step in states else None
+
+
+def last_good_step(run: Path) -> int | None:
+    """Return the checkpoint to which a resume with a lower learning rate goes back."""
+    lowest = lowest_before_a_rise(run)
+    return last_healthy_step(run) if lowest is None else lowest
+
+
+def worth_keeping(states: dict[int, TrainerState]) -> list[int | None]:
+    """Return the last healthy one of these checkpoints, and the one that had the lowest loss by then."""
+    last = max((step for step, state in states.items() if state.is_healthy), default=None)
+    return [] if last is None else [last, states[last].lowest_step]
+
+
 @contextmanager
 def writing(what: str, run: Path) -> Iterator[None]:
     try:
@@ -74,15 +93,14 @@ def commit(draft: Path, folder: Path, state: TrainerState, entries: dict[str, di
 
 
 def prune(run: Path, keep: int, spared: Iterable[int | None] = ()) -> None:
-    """Keep the newest ones, the last healthy one, and any at the start of a decay.
+    """Keep the newest ones, the last healthy one, the one with the lowest loss, and any at the start of a decay.
 
-    Step 0 stands in for --init_from only until there is another.
+    Step 0 stands in for --init_from only until there is a better one.
     """
     steps, states = kept_steps(run), kept_states(run)
     newest = [step for step in steps[-keep:] if step] or steps[-1:]
-    healthy = [step for step, state in states.items() if state.is_healthy]
     decay_starts = [step for step, state in states.items() if state.is_decay_start]
-    keep_only(run, [*newest, *healthy[-1:], *decay_starts, *spared])
+    keep_only(run, [*newest, *worth_keeping(states), *decay_starts, *spared])
 
 
 def keep_only(run: Path, steps: Iterable[int | None]) -> None:

@@ -74,6 +74,15 @@ def newest(run: Path, ctx: DistContext, needs_healthy: bool, remote: Remote | No
     return point
 
 
+def before_a_rise(run: Path, ctx: DistContext, remote: Remote | None = None) -> ResumePoint | None:
+    """Take the checkpoint with the lowest loss, if the later ones are clearly worse. Nothing changes."""
+    steps, lowest = ctx.on_main(lambda: (kept_steps(run), lowest_before_a_rise(run)))
+    if lowest is None or _damage_on_any_rank(run, lowest, ctx, remote):
+        return None
+    why = ("abandoned", "is later than the one with the lowest loss, which has clearly risen since")
+    return ResumePoint(read_state(folder_of(run, lowest)), {x: why for x in steps[::-1] if x > lowest})
+
+
 def chosen(run: Path, step: int, ctx: DistContext, remote: Remote | None = None) -> ResumePoint:
     """Take the checkpoint that the user named. Nothing changes."""
     steps, folder = ctx.on_main(lambda: kept_steps(run)), folder_of(run, step)

@@ -1,7 +1,11 @@
 """The trainer's state is all that a run must remember besides its tensors. Its fields are a checkpoint's JSON keys."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+# In nats a token. A healthy run's loss on the probe wanders by a few hundredths.
+_CLEAR_RISE = 0.2
 
 
 @dataclass
@@ -40,7 +44,14 @@ class TrainerState:
     best_score: float | None = None  # lower is better
     best_step: int | None = None
     validations_without_gain: int = 0
-    diverged_at: int | None = None  # the step since which the loss has been far above chance
+    diverged_at: int | None = (
+        None  # the step since which the loss has been far above chance, or the start lost
+    )
+    has_lost_its_start: bool = False  # no validation has beaten that of step 0, and the last is clearly worse
+    phase: str | None = None  # the probe's text and objective, within which the next three compare
+    probe_loss: float | None = None  # as of the last checkpoint
+    lowest_loss: float | None = None  # on the probe, or in a fine-tuning run's validations
+    lowest_step: int | None = None  # the checkpoint with that loss on the probe, which is kept
     went_back_to: int | None = None  # the checkpoint that the user last chose to go on from
     is_decay_start: bool = False  # the last step of a wsd schedule's stable phase, whose checkpoint is kept
 
@@ -48,6 +59,21 @@ class TrainerState:
     def is_healthy(self) -> bool:
         """One skipped step may be a bad batch, and fp16 skips several while it finds its loss scale."""
         return self.diverged_at is None and (self.skipped_in_a_row < 2 or bool(self.loss_scaler))
+
+    @property
+    def has_risen(self) -> bool:
+        """Tell whether the loss is clearly above the lowest of its phase."""
+        return self.probe_loss is not None and not self.is_lowest(self.probe_loss - _CLEAR_RISE)
+
+    def note_probe(self, phase: str, loss: float) -> None:
+        if phase != self.phase:
+            self.phase, self.lowest_loss, self.lowest_step = phase, None, None
+        self.probe_loss = loss if math.isfinite(loss) else None
+        if self.is_healthy and self.is_lowest(loss):
+            self.lowest_loss, self.lowest_step = loss, self.step
+
+    def is_lowest(self, loss: float) -> bool:
+        return loss < (math.inf if self.lowest_loss is None else self.lowest_loss)
 
     def is_out_of(self, patience: int | None) -> bool:
         return patience is not None and self.validations_without_gain >= patience

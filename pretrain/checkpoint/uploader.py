@@ -111,7 +111,9 @@ class Uploader:
         with self._pruning:
             self._whole = whole = remote_layout.whole_steps(listing)
             waiting = [x for x in checkpoints.kept_steps(self._run) if x not in whole and x not in self._incomplete]
-            self._uploading = step = max(waiting, default=None)
+            # What a resume would go back to comes first, or on a slow store it might never arrive.
+            good = checkpoints.last_good_step(self._run)
+            self._uploading = step = good if good in waiting else max(waiting, default=None)
         if max(waiting, default=-1) > max(whole, default=-1) or json.loads(status)["state"] == "running":
             self._send_small(layout.STATUS, _as_running(status), listing)
         # hparams.json makes the folder a run, so it comes after the rest, and after a fork's first checkpoint.
@@ -225,8 +227,8 @@ class Uploader:
     def _prune_here(self) -> None:
         """Besides the usual ones, keep what is being uploaded, and what the bucket must keep until that is whole."""
         with self._pruning:
-            healthy = [x for x, state in checkpoints.kept_states(self._run).items() if state.is_healthy]
-            spared = {self._uploading, *self._whole[-1:], *[x for x in self._whole if x in healthy][-1:]}
+            there = {x: state for x, state in checkpoints.kept_states(self._run).items() if x in self._whole}
+            spared = {self._uploading, *self._whole[-1:], *checkpoints.worth_keeping(there)}
             checkpoints.prune(self._run, self._keep, spared)
             exports.prune_retired(self._run)
 

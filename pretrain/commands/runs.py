@@ -89,10 +89,15 @@ def _checkpoint(run: RunDirectory, step: str) -> Path:
     if fault := checkpoints.damage(folder):
         name = f"{run.name}/{folder.name}"
         raise UsageError(f"The checkpoint {name} is damaged: {fault}; give another --step ({choices})")
-    if not checkpoints.read_state(folder).is_healthy:
-        healthy = checkpoints.last_healthy_step(run.path)
-        advice = "" if healthy is None else f"; --step {healthy} is from before that"
-        logger.warning(f"{folder.name} was saved after the run diverged, so its weights are useless{advice}")
+    state, good = checkpoints.read_state(folder), checkpoints.last_good_step(run.path)
+    if not state.is_healthy:
+        cause = f"{folder.name} was saved after the run diverged, so its weights are useless"
+        cause += "" if good is None else f"; --step {good} is from before that"
+        if step == "latest":
+            raise UsageError(f"{cause}; to export them all the same, give --step {state.step}")
+        logger.warning(cause)
+    elif state.has_risen and state.lowest_step in kept:
+        logger.warning(f"The loss of {folder.name} is far above the run's lowest, that of --step {state.lowest_step}")
     return folder
 
 

@@ -50,6 +50,7 @@ def first_state(parent: TrainerState, changed: Mapping[str, Any]) -> TrainerStat
     """Keep all that training depends on, and nothing about the parent's files."""
     state = replace(parent, best_score=None, best_step=None, validated_step=None, validations_without_gain=0)
     state.went_back_to, state.is_decay_start = None, False
+    state.phase = state.probe_loss = state.lowest_loss = state.lowest_step = None
     if changed.keys() & _DATA_ORDER:
         state.positions = []
     return state

@@ -32,14 +32,14 @@ from pretrain.model import model_init
 from pretrain.model.hf_models import quiet_transformers
 from pretrain.storage.cache_entries import used_by_a_job
 from pretrain.tasks.base import Task
-from pretrain.training import fork, reporting
+from pretrain.training import advice, fork, reporting
 from pretrain.training.auto_microbatch import is_out_of_memory, out_of_memory
 from pretrain.training.job_config import JobConfig
 from pretrain.training.next_steps import Examples, next_steps
 from pretrain.training.schedule import Schedule
 from pretrain.training.setup import Resumed, Setup
 from pretrain.training.stopping import StopRequests
-from pretrain.training.trainer import Trainer, is_finished, way_back
+from pretrain.training.trainer import Trainer, is_finished
 
 # It takes the run that is resumed, if there is one.
 TaskMaker = Callable[[RunDirectory | None], Task]
@@ -169,7 +169,13 @@ class _Job:
         with ctx.synchronized():
             run, _ = fork.parent_of(parent.name, asked)
         path, remote = run.path, recovery.Download(run, ctx) if run.url else None
-        point = recovery.newest(path, ctx, True, remote) if asked is None else recovery.chosen(path, asked, ctx, remote)
+        if asked is not None:
+            point = recovery.chosen(path, asked, ctx, remote)
+        else:
+            is_slower = self._config.flags.lr < run.read_flags().lr
+            point = (is_slower and recovery.before_a_rise(path, ctx, remote)) or recovery.newest(
+                path, ctx, True, remote
+            )
         if point.state is None:
             raise UsageError(f"--fork_from {run.name} has no checkpoint from before it diverged; start a new run")
         for step, (_, why) in point.passed_over.items() if asked is None else ():
@@ -183,11 +189,13 @@ class _Job:
             went_back = ctx.on_main(lambda: [x.went_back_to for x in checkpoints.kept_states(run).values()][-1:])
             if not (job.auto_resume and went_back == [job.checkpoint_step]):
                 return recovery.chosen(run, job.checkpoint_step, ctx, self._mirror)
-        has_failed = ctx.on_main(self._run.status).state == "failed"
-        return recovery.newest(run, ctx, has_failed or job.flags.lr < stored.lr, self._mirror)
+        has_failed, is_slower = ctx.on_main(self._run.status).state == "failed", job.flags.lr < stored.lr
+        if is_slower and (point := recovery.before_a_rise(run, ctx, self._mirror)):
+            return point
+        return recovery.newest(run, ctx, has_failed or is_slower, self._mirror)
 
     def _has_nothing_to_do(self, resumed: Resumed) -> bool:
-        flags, state, path = self._config.flags, resumed.point.state, self._run.path
+        flags, state = self._config.flags, resumed.point.state
         if state is None or resumed.point.passed_over or (flags.epochs or 0) > (resumed.flags.epochs or 0):
             return False
         if not is_finished(state, _schedule(flags, resumed.metadata), flags.patience):
@@ -196,7 +204,9 @@ class _Job:
             return False
         if self._mirror:
             self._mirror.upload_what_is_left()
-        _warn_if_diverged(state, path)
+        if state.diverged_at is not None:  # an earlier release let such a run finish
+            raise RunDiverged(self._ctx.on_main(lambda: advice.on_the_last_weights(self._run, state)))
+        self._warn_of_bad_weights(state)
         limit = "--train_minutes" if flags.train_minutes else "--epochs" if flags.epochs else "--num_iterations"
         if state.is_out_of(flags.patience):
             limit = "--patience"
@@ -283,9 +293,8 @@ class _Job:
             checkpoints.warn_if_disk_is_short(run.path, engine.model.weight_count, _checkpoints_at_once(flags))
         reporter = reporting.Reporter(run.path, engine, schedule, state, ctx, flags)
         saver = Saver(run.path, flags.keep_checkpoints, ctx, self._held.enter_context(ctx.for_thread()), self._mirror)
-        trainer = Trainer(
-            flags.part(TrainerFlags), flags.seed, task, engine, loader, schedule, state, ctx, reporter, stops, saver
-        )
+        parts = (task, engine, loader, schedule, state, ctx, reporter, stops, saver)
+        trainer = Trainer(flags.part(TrainerFlags), flags.seed, flags.max_seq_length, *parts)
         status = "failed"
         try:
             with hardware.keeping_freed_memory():
@@ -317,18 +326,15 @@ class _Job:
             ending = f"Stopped on request ({signal.Signals(stop_signal).name}) at step {state.step}, with a checkpoint"
         elif state.is_out_of(flags.patience):
             ending += f", early: --patience {flags.patience} has run out, and best/ is of step {state.best_step}"
-        _warn_if_diverged(state, run.path)
+        self._warn_of_bad_weights(state)
         logger.info(ending + next_steps(run, ctx, not stop_signal, examples))
         ctx.all_gather(None)  # the launcher ends all ranks as soon as one exits
         if stop_signal:
             raise RunStopped(ending, 128 + stop_signal)
 
-
-def _warn_if_diverged(state: TrainerState, run: Path) -> None:
-    if state.diverged_at is not None:
-        logger.warning(
-            f"The run diverged at step {state.diverged_at}, so its last weights are useless. {way_back(run)}"
-        )
+    def _warn_of_bad_weights(self, state: TrainerState) -> None:
+        if self._ctx.is_main and (text := advice.on_the_last_weights(self._run, state)):
+            logger.warning(text)
 
 
 def _warn_if_lr_moves(source: Resumed, state: TrainerState, schedule: Schedule) -> None:
@@ -345,8 +351,8 @@ def _schedule(flags: Flags, metadata: RunMetadata) -> Schedule:
 
 
 def _checkpoints_at_once(flags: Flags) -> int:
-    """Count the most checkpoints on disk at once: a new one is written before an old one goes."""
+    """Count the most checkpoints on disk at once: the newest, the lowest in loss, and the one being written."""
     by_steps = flags.num_iterations and not flags.checkpoint_minutes
     count = math.ceil((flags.num_iterations or 0) / flags.checkpoint_every) if by_steps else math.inf
-    most = min(count, flags.keep_checkpoints + 1 if flags.keep_checkpoints else math.inf)
+    most = min(count, flags.keep_checkpoints + 2 if flags.keep_checkpoints else math.inf)
     return int(most) if most < math.inf else 2

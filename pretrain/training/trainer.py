@@ -23,9 +23,11 @@ from pretrain.distributed.context import DistContext
 from pretrain.errors import RunDiverged
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
-from pretrain.tasks.base import Task
+from pretrain.tasks.base import EvalResult, Task
+from pretrain.training.advice import way_back
 from pretrain.training.next_steps import Examples
 from pretrain.training.prefetch import BatchPrefetcher, StepBatches
+from pretrain.training.probe import Probe
 from pretrain.training.reporting import Reporter
 from pretrain.training.schedule import Schedule
 from pretrain.training.stopping import StopRequests
@@ -58,6 +60,7 @@ def is_finished(state: TrainerState, schedule: Schedule, patience: int | None) -
 class Trainer:
     flags: TrainerFlags
     seed: int
+    max_seq_length: int
     task: Task
     engine: Engine
     loader: DataLoader
@@ -80,11 +83,7 @@ class Trainer:
     def train(self) -> int:
         """Train to the end and return 0, or until asked to stop and return the signal's number."""
         flags, state = self.flags, self.state
-        if state.step == 0 and self.task.eval_on_start:
-            self._save_checkpoint()  # from here on the run needs no source model
-            self._validate()
-        if self.task.load_best_model_at_end and not self.ctx.on_main((self._run / layout.BEST_MODEL).is_dir):
-            state.best_score = state.validated_step = None  # it is lost, so the next one takes its place
+        self._begin()
         self._upcoming = self._next_step()
         while not self._is_finished():
             self._train_step()
@@ -103,22 +102,49 @@ class Trainer:
         self._finish()
         return 0
 
+    def _begin(self) -> None:
+        """Score the first weights, with which the later ones are compared."""
+        state, task = self.state, self.task
+        self._probe = None if task.load_best_model_at_end else Probe(task, self.max_seq_length)
+        if state.step == 0 and task.eval_on_start:
+            self._save_checkpoint()  # from here on the run needs no source model
+        if state.step == 0 and (task.eval_on_start or task.load_best_model_at_end):
+            self._validate()
+        is_saved = self.ctx.on_main(checkpoints.folder_of(self._run, state.step).exists)
+        if self._probe and is_saved and state.phase != self._probe.phase(state.furthest_share):
+            self._score_on_probe()  # as in a fork, or after a change of corpus
+        if task.load_best_model_at_end and not self.ctx.on_main((self._run / layout.BEST_MODEL).is_dir):
+            state.best_score = state.validated_step = None  # it is lost, so the next one takes its place
+
     def _finish(self) -> None:
         state, best = self.state, self._run / layout.BEST_MODEL
         self.saver.wait()
         self.reporter.log_training()
         self._check_health()
         if state.diverged_at is not None and (state.skipped_in_a_row or not self._is_finite):
-            cause = "its last weights give a loss or a gradient that is not finite, so no model was written"
-            raise RunDiverged(f"Training diverged at step {state.diverged_at}: {cause}. {way_back(self._run)}")
+            raise self._diverged("give a loss or a gradient that is not finite")
         self._validate()
         self._save_checkpoint()
+        if state.has_lost_its_start:
+            raise self._diverged("score far worse than those that it began with, and no others scored better")
+        if state.diverged_at is not None:
+            raise self._diverged("give a loss far above that of guessing")
+        if self.task.load_best_model_at_end and state.best_step == 0:
+            logger.warning("No validation beat that of step 0, so the model has the weights that the run began with")
         if self.task.load_best_model_at_end and self.ctx.on_main(best.is_dir):
             with self.ctx.synchronized(), checkpoints.writing(f"{layout.FINAL_MODEL}/", self._run):
                 if self.ctx.is_main:
                     exports.copy(best, self._run / layout.FINAL_MODEL)
         else:
             self._save_model(layout.FINAL_MODEL)
+
+    def _diverged(self, fault: str) -> RunDiverged:
+        state, best = self.state, self._run / layout.BEST_MODEL
+        earlier = f"; {layout.BEST_MODEL}/ has those of step {state.best_step}" * self.ctx.on_main(best.is_dir)
+        return RunDiverged(
+            f"Training diverged at step {state.diverged_at}: its last weights {fault}, so no model was written"
+            f"{earlier}. {way_back(self._run)}"
+        )
 
     def _is_finished(self) -> bool:
         return is_finished(self.state, self.schedule, self.flags.patience)
@@ -159,7 +185,9 @@ class Trainer:
             self._check_health()
 
     def _highest_sane_loss(self) -> float:
-        return self.task.chance_loss + max(self.task.chance_loss, _LEAST_EXCESS)
+        """A model that is new to its task can start far above chance, which is no divergence."""
+        usual = max(self.task.chance_loss, self.state.lowest_loss or 0.0)
+        return usual + max(usual, _LEAST_EXCESS)
 
     def _check_health(self) -> None:
         """Score the present weights on the next micro-batch, since a step's own loss is from before its update."""
@@ -170,19 +198,24 @@ class Trainer:
         self._set_forward_options(validating=False)
         with self.engine.evaluating() as model:
             total, targets = self.ctx.sum([float(model(batch)), batch.num_targets])
-        self._checked_step, self._is_finite, before = state.step, math.isfinite(total), state.diverged_at
+        self._checked_step, self._is_finite = state.step, math.isfinite(total)
         is_sane = self._is_finite and total <= self._highest_sane_loss() * targets + _UNLUCKY_LOSS
-        state.diverged_at = None if is_sane else before or state.step
+        if not state.has_lost_its_start:  # only a validation can tell that it is back
+            self._note_health(None if is_sane else self._against_guessing(total / max(1, targets)))
+
+    def _against_guessing(self, loss: float) -> str:
+        return f"its loss is {loss:,.4g}, where guessing gives {self.task.chance_loss:,.3g}"
+
+    def _note_health(self, fault: str | None) -> None:
+        state, before = self.state, self.state.diverged_at
+        state.diverged_at = (before or state.step) if fault else None
         if state.diverged_at == before:
             return
-        if is_sane:
-            logger.info(f"step {state.step}: the loss is back in its usual range")
-        else:
+        if fault:
             self.saver.wait()  # the advice names the last healthy checkpoint
-            logger.warning(
-                f"The run has diverged at step {state.step}: its loss is {total / max(1, targets):,.4g}, where "
-                f"guessing gives {self.task.chance_loss:,.3g}. {way_back(self._run)}"
-            )
+            logger.warning(f"The run has diverged at step {state.step}: {fault}. {way_back(self._run)}")
+        else:
+            logger.info(f"step {state.step}: the loss is back in its usual range")
         if self.ctx.is_main:
             with suppress(OSError):  # a full disk is reported by the write that matters
                 RunDirectory(self._run).write_status("running", state.step, state.diverged_at)
@@ -230,12 +263,13 @@ class Trainer:
         self._set_forward_options(validating=True)
         with self.engine.evaluating() as model:
             result = self.task.validate(model, self.ctx)
+        is_learning = self.task.load_best_model_at_end and self._judge_finetuning(result)
         is_best = state.diverged_at is None and result.score < (
             math.inf if state.best_score is None else state.best_score
         )
         self.reporter.log_validation(result, is_best)
         state.validated_step, self.examples = state.step, result.examples
-        is_stalled = not is_best and self.task.trains_for_validation(state.furthest_share)
+        is_stalled = not (is_best or is_learning) and self.task.trains_for_validation(state.furthest_share)
         state.validations_without_gain = state.validations_without_gain + 1 if is_stalled else 0
         if is_best:
             self.saver.wait()  # that checkpoint may need the best model that is about to go
@@ -245,12 +279,40 @@ class Trainer:
             state.best_score, state.best_step = result.score, state.step
             self._save_model(layout.BEST_MODEL)
 
+    def _judge_finetuning(self, result: EvalResult) -> bool:
+        """Note whether the run has diverged. Return whether its loss is falling while the start still scores best."""
+        state, loss = self.state, result.metrics["val_loss"]
+        start = state.best_score if state.best_step == 0 else None
+        state.has_lost_its_start = start is not None and result.score > start + result.leeway
+        if state.has_lost_its_start:
+            self._note_health("it scores far worse than at step 0")
+        elif self._is_finite and loss <= self._highest_sane_loss():  # one odd label can spoil a micro-batch's loss
+            self._note_health(None)
+        if is_lowest := state.is_lowest(loss):
+            state.lowest_loss = loss
+        return is_lowest and start is not None
+
+    def _score_on_probe(self) -> None:
+        if self._probe is None:
+            return
+        state, had_risen = self.state, self.state.has_risen
+        self._set_forward_options(validating=False)
+        with self.engine.evaluating() as model:
+            loss = self.ctx.all_gather(self._probe.loss(model, state.furthest_share))[0]
+        state.note_probe(self._probe.phase(state.furthest_share), loss)
+        if state.has_risen and state.is_healthy and not had_risen:
+            logger.warning(
+                f"step {state.step}: the loss has risen to {loss:.4f}, from {state.lowest_loss:.4f} at step "
+                f"{state.lowest_step}. That checkpoint is kept, and a resume with a lower --lr goes back to it"
+            )
+
     def _save_checkpoint(self, in_background: bool = False) -> None:
         state, ctx = self.state, self.ctx
         self.saver.wait()
         if ctx.on_main(checkpoints.folder_of(self._run, state.step).exists):
             return
         self._check_health()
+        self._score_on_probe()
         positions = ctx.all_gather(self._position)[:: ctx.tensor_size]
         state.positions = positions[:1] if all(x == positions[0] for x in positions) else positions
         state.loss_scaler = self.engine.scaler_state()
@@ -265,12 +327,6 @@ class Trainer:
                 with files.replacing_folder(self._run / name) as folder:
                     self.task.save_model(folder, weights, self._run, self.state)
                     exports.write_manifest(folder, self.state.step)
-
-
-def way_back(run: Path) -> str:
-    step = checkpoints.last_healthy_step(run)
-    where = "starts again from step 0" if step is None else f"goes back to step {step}, its last healthy checkpoint"
-    return f"Resume it with a lower --lr, and it {where}; or start anew with a longer --warmup"
 
 
 def _skipped_too_often(state: TrainerState, is_scale_at_floor: bool, run: Path) -> RunDiverged:

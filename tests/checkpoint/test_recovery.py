@@ -47,9 +47,9 @@ def assert_same_weights(found, expected):
     torch.testing.assert_close(weights(found), weights(expected), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("typo", "code"), [(1e12, 1), (10, 0)])
-def test_a_lower_rate_goes_back_to_the_last_healthy_checkpoint(typo, code, stopped, originals, log):
-    assert run_case({"load_checkpoint_dir": str(stopped), "lr": typo})[0] == code
+@pytest.mark.parametrize("typo", [1e12, 10])
+def test_a_lower_rate_goes_back_to_the_last_healthy_checkpoint(typo, stopped, originals, log):
+    assert run_case({"load_checkpoint_dir": str(stopped), "lr": typo})[0] == 1
     assert any("diverged at step 5" in line and "goes back to step 4" in line for line in log)
     assert checkpoints.kept_steps(stopped)[0] == 4 and len(checkpoints.kept_steps(stopped)) == 2
     assert_same_run(train(load_checkpoint_dir=stopped, lr=1e-3), originals / "long")
@@ -74,16 +74,18 @@ def test_a_run_that_ends_on_non_finite_logits_has_failed_and_can_start_again(ori
     assert_same_run(train(load_checkpoint_dir=run, lr=1e-3), originals / "finished")
 
 
-def test_a_finite_divergence_is_never_the_best_and_is_said_everywhere(tmp_path, log):
-    run = train(**tiny(tmp_path, **SHORT, lr=10))
-    assert min(column(run, "val_loss")) > 50 and not (run / "best").exists()
+def test_a_finite_divergence_fails_the_run_and_gives_no_model(tmp_path, log):
+    with pytest.raises(RunFailed, match="far above that of guessing, so no model was written"):
+        train(**tiny(tmp_path, **SHORT, lr=10))
+    run = tmp_path / "run"
+    assert min(column(run, "val_loss")) > 50 and not (run / "best").exists() and not (run / "model").exists()
     assert not any("best so far" in line for line in log)
-    assert sum("has diverged at step" in line for line in log) == 1 and "The run diverged at step" in log[-2]
-    assert "finished, diverged at step" in format_runs(describe_runs(run))
-    export(str(run), output=str(tmp_path / "exported"))
+    assert sum("has diverged at step" in line for line in log) == 1
+    assert "failed, diverged at step" in format_runs(describe_runs(run))
+    with pytest.raises(UsageError, match=r"after the run diverged.*give --step 8"):
+        export(str(run), output=str(tmp_path / "exported"))
+    export(str(run), output=str(tmp_path / "exported"), step=8)
     assert "after the run diverged" in log[-2]
-    train(load_checkpoint_dir=run)
-    assert "The run diverged at step" in log[-2] and "already finished" in log[-1]
 
 
 def test_a_chosen_checkpoint_abandons_the_later_steps_and_their_models(finished, originals, tmp_path):

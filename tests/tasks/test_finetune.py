@@ -17,7 +17,7 @@ from tests.case_runner import stopping_at
 def test_a_classifier_learns_and_ends_on_its_best_epoch(classifier):
     run = Path(classifier["run"])
     validations = jobs.rows(run, "val_f1")
-    assert [row["step"] for row in validations] == list(range(7, 57, 7))
+    assert [row["step"] for row in validations] == list(range(0, 57, 7))
     best = max(validations, key=lambda row: (row["val_f1"], -row["val_loss"]))
     assert (classifier["step"], classifier["f1"]) == (best["step"], best["val_f1"])
     assert classifier["accuracy"] > 0.9

@@ -1,5 +1,6 @@
 """The trainer knows a task through this interface alone."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class EvalResult:
     metrics: dict[str, float]  # val_loss and the like
     score: float  # the lowest is the best model's
     examples: list[tuple[str, list[tuple[str, str]]]] = field(default_factory=list)  # for TensorBoard
+    leeway: float = math.inf  # a score that is this much above another is worse by more than chance
 
 
 class Task(ABC):
@@ -89,6 +91,10 @@ class Task(ABC):
 
     @abstractmethod
     def validate(self, model: Any, ctx: DistContext) -> EvalResult: ...
+
+    def held_out_batches(self, tokens: int) -> Iterator[Any] | None:
+        """Return a language model's validation text, if it has any, in the same batches every time."""
+        return None
 
     def default_flags(self, plan: BatchPlan) -> dict[str, Any]:
         """Return the values of the flags whose defaults depend on the steps in an epoch."""

@@ -43,6 +43,8 @@ _ENOUGH_STEPS, _MOST_EPOCHS = 300, 20
 VALIDATION_TOKENS = 2048
 # This is small enough that the loss only settles ties in the main metric.
 _LOSS_WEIGHT = 1e-9
+# A main metric has clearly fallen when neither an untrained head's luck nor the noise of few items explains it.
+_LEAST_LEEWAY, _STANDARD_ERRORS = 0.2, 4
 # A model's config records this in its inputs. Version 1, which recorded none, read a CoNLL line as its first field and
 # its last, always made a new head, and trained a tagger on first pieces only. Its runs resume in that way.
 _VERSION = 2
@@ -258,7 +260,8 @@ class Finetuning(Task):
     def _result(self, loss: float, scores: dict[str, Any]) -> EvalResult:
         self._report |= scores | {"loss": loss if math.isfinite(loss) else None}
         metrics = {"val_loss": loss} | {f"val_{name}": scores[name] for name in self.logged_metrics}
-        return EvalResult(metrics, _LOSS_WEIGHT * loss - scores[self.main_metric])
+        leeway = max(_LEAST_LEEWAY, _STANDARD_ERRORS / math.sqrt(len(self._data.validation)))
+        return EvalResult(metrics, _LOSS_WEIGHT * loss - scores[self.main_metric], leeway=leeway)
 
     def save_model(self, folder: Path, weights: Mapping[str, Tensor], run: Path, state: TrainerState) -> None:
         """A model is saved only right after it is validated, so the last scores are its own."""
