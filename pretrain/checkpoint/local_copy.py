@@ -59,7 +59,7 @@ class LocalCopy:
         if self._is_level_or_ahead(bucket, listing):
             files.clear_leftovers(run)
             for name in remote_layout.outline(listing):
-                bucket.download(name, run / name, listing[name].size)
+                bucket.download(name, run / name)
             (run / layout.STOP).unlink(missing_ok=True)
             return
         self._discard(listing)
@@ -68,7 +68,7 @@ class LocalCopy:
             names += [name for x in remote_layout.exports(listing) for name in remote_layout.files_of(listing, x)]
             with files.replacing_folder(run) as draft:
                 for name in names:
-                    bucket.download(name, draft / name, listing[name].size)
+                    bucket.download(name, draft / name)
         elif _is_vacant(listing):
             for folder in filter(remote_layout.manifest_of, set(map(remote_layout.top, listing))):
                 delete_folder(bucket, folder, listing)

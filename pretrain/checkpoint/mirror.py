@@ -114,7 +114,7 @@ class Mirror:
                 if layout.CHECKPOINT_MANIFEST in listing:
                     logger.info(f"Downloading the checkpoint of step {step} from {self.url}")
                     for name in (name for name in listing if "/" not in name and not name.startswith(".")):
-                        self._bucket.download(f"{folder.name}/{name}", folder / name, listing[name].size)
+                        self._bucket.download(f"{folder.name}/{name}", folder / name)
                     fault = checkpoints.damage(folder)
         return next(filter(None, self._ctx.all_gather(fault)), None)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from loguru import logger
 
+from pretrain.config.urls import redacted
 from pretrain.errors import PretrainError
 from pretrain.experiment import layout
 
@@ -60,4 +61,4 @@ class RunLog:
 
 def _append(path: Path, text: str) -> None:
     with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(text)
+        file.write(redacted(text))  # a library's traceback can hold a signed URL

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from pretrain import files, hub
 from pretrain.config import urls
 from pretrain.errors import RunFailed, UsageError
+from pretrain.storage import clients
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
 _VERSION_KEYS = ("ETag", "etag", "Last-Modified", "mtime", "created")
 # A client may wait for ever on a server that has stopped reading, so each call has a time limit.
 _SECONDS_A_CALL, _LEAST_BYTES_A_SECOND = 60, 100_000
@@ -36,10 +35,10 @@ class Bucket:
         self.before_change: Callable[[], None] = lambda: None
         scheme = self.url.partition("://")[0]
         try:
-            self._store, self._root = _connect(self.url)
+            self._store, self._root = clients.connect(self.url)
         except ImportError as error:
-            remedy = f'run pip install ".[{_EXTRAS.get(scheme)}]" in the pretrain checkout'
-            remedy = remedy if scheme in _EXTRAS else hub.summary(error)
+            remedy = f'run pip install ".[{clients.EXTRAS.get(scheme)}]" in the pretrain checkout'
+            remedy = remedy if scheme in clients.EXTRAS else hub.summary(error)
             raise UsageError(f"{what} {self.url} needs a package that is not installed; {remedy}") from None
         except Exception as error:
             raise UsageError(f"{what} {self.url} can't be opened ({_summary(error)}); check the URL") from None
@@ -63,7 +62,7 @@ class Bucket:
         if self.url.startswith(("http://", "https://")):  # the web has files, and no folders
             return {"": _described(self._call("read", "info", path))}
         listing = {}
-        for key, info in self._call("read", "find", path, detail=True).items():
+        for key, info in self._call("read", clients.find, path).items():
             name = key.removeprefix(path.rstrip("/")).lstrip("/")
             if info["type"] != "directory" and not key.endswith("/") and ".." not in PurePosixPath(name).parts:
                 listing[name] = _described(info)
@@ -77,12 +76,12 @@ class Bucket:
                 return None
             raise
 
-    def download(self, name: str, path: Path, size: int) -> None:
+    def download(self, name: str, path: Path, size: int = 0) -> None:
         """The file appears whole, or not at all."""
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = files.partial_beside(path)
         try:
-            self._call("read", "get_file", self._path(name), str(partial), size=size)
+            self._call("read", clients.get_file, self._path(name), str(partial))
             files.sync(partial)
             partial.replace(path)
         finally:
@@ -132,33 +131,17 @@ class Bucket:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
 
-    def _call(self, verb: str, method: str, *arguments: Any, size: int = 0, **options: Any) -> Any:
-        if self._store.async_impl:
+    def _call(self, verb: str, method: str | Callable, *arguments: Any, size: int = 0, **options: Any) -> Any:
+        if self._store.async_impl and method is not clients.get_file:
             options["timeout"] = _SECONDS_A_CALL + size / _LEAST_BYTES_A_SECOND
         try:
+            if callable(method):
+                return method(self._store, *arguments, **options)
             return getattr(self._store, method)(*arguments, **options)
         except Exception as error:  # each store's library has errors of its own
-            if method == "get_file" and getattr(error, "errno", None) in files.NO_ROOM:
+            if method is clients.get_file and getattr(error, "errno", None) in files.NO_ROOM:
                 raise
             raise BucketError(f"{self.url} can't be {verb} ({_summary(error)})") from None
-
-
-def _connect(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    scheme, _, rest = url.partition("://")
-    login, query = urls.credentials_of(url)
-    options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
-    if _EXTRAS.get(scheme) == "s3":
-        # botocore's own five attempts, within each of s3fs's five, would hide an outage for minutes.
-        configured = fsspec.config.conf.get(scheme, {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"retries": {"total_max_attempts": 3, "mode": "standard"}} | configured
-        if login:
-            options["key"], _, options["secret"] = map(unquote, login.partition(":"))
-    else:
-        url = f"{scheme}://{login and f'{login}@'}{rest}{query if scheme in ('http', 'https') else ''}"
-    store, root = fsspec.url_to_fs(url, **options)
-    return store, root.rstrip("/")
 
 
 def _described(info: dict[str, Any]) -> Object:
