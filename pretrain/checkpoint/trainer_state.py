@@ -44,9 +44,7 @@ class TrainerState:
     best_score: float | None = None  # lower is better
     best_step: int | None = None
     validations_without_gain: int = 0
-    diverged_at: int | None = (
-        None  # the step since which the loss has been far above chance, or the start lost
-    )
+    diverged_at: int | None = None  # the step since which the loss has been far above chance, or the start lost
     has_lost_its_start: bool = False  # no validation has beaten that of step 0, and the last is clearly worse
     phase: str | None = None  # the probe's text and objective, within which the next three compare
     probe_loss: float | None = None  # as of the last checkpoint
