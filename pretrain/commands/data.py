@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, Literal
@@ -12,11 +13,14 @@ from pretrain import tasks
 from pretrain.commands import Command, parsed, print_json
 from pretrain.commands.outputs import new_folder
 from pretrain.config import checks
+from pretrain.config.finetune_flags import LabelledFlags, finetuning_task_names, refuse_flags_of_other_tasks, section
 from pretrain.config.flags import DataFlags, Flags, ReadingFlags
 from pretrain.config.levels import read_request
 from pretrain.config.paths import cache_folder
-from pretrain.config.spec import at_least, flag
+from pretrain.config.spec import at_least, flag, parse_values, specs_of
 from pretrain.data.cache import length_percentiles
+from pretrain.data.labelled.dataset import read_splits
+from pretrain.data.labelled.readers import READERS
 from pretrain.data.masking import Masking, NextToken
 from pretrain.data.pipeline import load_data
 from pretrain.data.sampler import GlobalSampler
@@ -26,22 +30,48 @@ from pretrain.errors import UsageError
 
 # Valid inside a JSON string, but many programs split lines at them, and a terminal obeys the control codes.
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
+_LABELLED = (
+    "text_pair_column label_column summary_column summary_list negative_column ignore_columns label_names ignore_label "
+    "validation_dataset"
+)
 
 
 @dataclass(frozen=True)
-class PreviewFlags(ReadingFlags):
+class PreviewFlags(section("Labelled data", _LABELLED), ReadingFlags):  # type: ignore[misc]
     """Preview"""
 
-    limit: int = flag(10, "How many documents to print; 0 prints all.", at_least(0))
+    task: str | None = flag(None, "Print the examples of this fine-tuning task.", choices=finetuning_task_names())
+    limit: int = flag(10, "How many documents or examples to print; 0 prints all.", at_least(0))
     streaming: bool = flag(False, "Read a hub data set without downloading it.")
 
 
 def preview(**values: Any) -> None:
     flags = parsed(PreviewFlags, values)
-    documents = chain.from_iterable(corpus.train.documents() for corpus in open_corpora(flags, flags.streaming))
+    given = {name: getattr(flags, name) for name in parse_values(PreviewFlags, values)}
+    records: Iterable[Any]
+    if flags.task:
+        records = _examples(flags.task, flags, given)
+    elif labelled := [name for name in _LABELLED.split() if name in given]:
+        raise UsageError(f"--{labelled[0]} is for labelled data; give --task too")
+    else:
+        records = chain.from_iterable(corpus.train.documents() for corpus in open_corpora(flags, flags.streaming))
     is_unicode = sys.stdout.encoding.lower().replace("-", "") == "utf8"
-    for document in islice(documents, flags.limit or None):
-        print(json.dumps(document, ensure_ascii=not is_unicode).translate(_ESCAPES))
+    for record in islice(records, flags.limit or None):
+        print(json.dumps(record, ensure_ascii=not is_unicode).translate(_ESCAPES))
+
+
+def _examples(task: str, flags: PreviewFlags, given: dict[str, Any]) -> Iterable[dict[str, Any]]:
+    """Read and check all the data as fine-tuning does, and give the training split before any of it is held out."""
+    if "dataset" not in given:
+        raise UsageError("--dataset is missing; name the labelled data")
+    if flags.streaming:
+        raise UsageError("Fine-tuning reads all its data at once, so --task takes no --streaming; drop it")
+    refuse_flags_of_other_tasks(task, given)
+    settings = LabelledFlags(**{name: getattr(flags, name) for name in specs_of(LabelledFlags) if hasattr(flags, name)})
+    reader = (READERS.get(task) or tasks.task_class(task).reader).for_finetuning(settings)
+    data = read_splits(reader)
+    logger.info(f"{len(data.training):,} example(s); {data.skipped:,} row(s) are skipped")
+    return map(reader.record, data.training)
 
 
 def prepare(**values: Any) -> None:
@@ -109,6 +139,8 @@ def tokenizer(**values: Any) -> None:
     logger.info(f"Wrote a {flags.kind} tokenizer of {len(trained):,} tokens; train with --tokenizer {flags.output}")
 
 
-PREVIEW = Command("Print the documents as training reads them, one JSON string a line.", PreviewFlags, preview)
+PREVIEW = Command(
+    "Print the documents, or a task's examples, as training reads them: JSON, one a line.", PreviewFlags, preview
+)
 PREPARE = Command("Tokenise a corpus ahead of training, and describe it. Takes training's flags.", Flags, prepare)
 TOKENIZER = Command("Train a tokenizer on a corpus.", TokenizerFlags, tokenizer)

@@ -25,12 +25,18 @@ class LabelledFlags(ReadingFlags):
     dataset_config: str | None = flag(None, "Configuration of a hub data set.", resume=_BY_CONTENT)
     text_pair_column: str | None = flag(None, "Column of a pair's second text.", resume=_BY_CONTENT)
     label_column: str | None = flag(None, "Column of the labels or score; found if unambiguous.", resume=_BY_CONTENT)
-    summary_column: str | None = flag(None, "Column of the summaries; found if unambiguous.", resume=_BY_CONTENT)
+    summary_column: str | None = flag(None, "Column(s) of the summaries; found if unambiguous.", resume=_BY_CONTENT)
     negative_column: str | None = flag(None, "Column(s) of hard negatives; found by name.", resume=_BY_CONTENT)
     label_names: str | None = flag(
         None, "Names for integer labels, in order: A,B,C, or a file with one a line.", resume=_BY_CONTENT
     )
-    ignore_label: str | None = flag(None, "Skip the rows with this label, such as -1.", resume=_BY_CONTENT)
+    ignore_label: str | None = flag(
+        None, "Skip the rows with these labels; none makes every label a class.", resume=_BY_CONTENT, keeps_none=True
+    )
+    ignore_columns: str | None = flag(None, "Columns to leave out, with commas between them.", resume=_BY_CONTENT)
+    summary_list: Literal["auto", "sentences", "references"] = flag(
+        "auto", "What a list of summaries holds; auto takes references from a plural name.", resume=_BY_CONTENT
+    )
     validation_dataset: str | None = flag(None, "Rows to score on; else the data's own split.", resume=_BY_CONTENT)
     validation_fraction: float = flag(
         0.1, "Share held out when there are no such rows.", Range(lambda x: 0 < x < 1, "above 0 and below 1")
@@ -120,9 +126,9 @@ def flags_of_other_tasks(task: str | None) -> set[str]:
 
 
 def refuse_flags_of_other_tasks(task: str, given: Mapping[str, Any]) -> None:
-    """A default passes, since a run's hparams.json lists every flag."""
+    """A default passes, since a run's hparams.json lists every flag. So does the reading by line."""
     for name in sorted(flags_of_other_tasks(task) & given.keys()):
-        if given[name] != getattr(FinetuneFlags, name):
+        if given[name] != getattr(FinetuneFlags, name) and (name, given[name]) != ("documents", "line"):
             remedy = "give --summary_column" if name == "label_column" else "drop it"
             raise UsageError(f"--task {task} takes no --{name}; {remedy}")
 
@@ -135,9 +141,10 @@ def offered(sections: Iterable[type]) -> type:
 SEARCH_FLAGS = tuple(item.name for item in fields(SearchFlags))
 _LABEL_FLAGS = ("text_pair_column", "label_column", "label_names", "ignore_label")  # which summaries have no use for
 _TASK_FLAGS = {
-    "extractive_summary": ("summary_column", "summary_sentences"),
+    "extractive_summary": ("summary_column", "summary_list", "summary_sentences"),
     "abstractive_summary": (
-        *("summary_column", "summary_sentences", "decoder", "decoder_lr", "decoder_warmup", "label_smoothing"),
+        *("summary_column", "summary_list", "summary_sentences"),
+        *("decoder", "decoder_lr", "decoder_warmup", "label_smoothing"),
         *SEARCH_FLAGS,
     ),
     "embedding": ("negative_column", "documents", "contrastive_temperature"),
@@ -147,8 +154,8 @@ SUMMARY_OVERRIDES = overrides("Summaries (else as the model was fine-tuned)", ("
 SETTINGS = (
     section(
         "Data",
-        "task dataset dataset_config text_column text_pair_column label_column label_names ignore_label encoding "
-        "max_bad_records max_seq_length validation_dataset validation_fraction",
+        "task dataset dataset_config columns text_column text_pair_column label_column ignore_columns label_names "
+        "ignore_label encoding max_bad_records max_seq_length validation_dataset validation_fraction",
     ),
     section(
         "Training",

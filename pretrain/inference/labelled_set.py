@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.config.finetune_flags import LabelledFlags
+from pretrain.data.labelled.classes import ClassReader, require_known, without_decimals
 from pretrain.data.labelled.columns import ColumnRequest
-from pretrain.data.labelled.dataset import LabelledData, identity_of, new_reader, require_known
-from pretrain.data.labelled.items import ItemReader
+from pretrain.data.labelled.dataset import identity_of
+from pretrain.data.labelled.items import LabelledData
 from pretrain.data.sources import open_for_evaluation
 from pretrain.errors import UsageError
 from pretrain.inference.predict import Predictor
@@ -27,15 +28,20 @@ class LabelledSet:
         )
         self._sources, self._labels = open_for_evaluation(flags), trained_on.labels
         self._columns = ColumnRequest(False, flags.text_column, flags.text_pair_column)
-        reader = new_reader(flags, ItemReader)
+        reader = ClassReader.for_finetuning(flags)
         reader.request = replace(reader.request, trained_on=trained_on.text_columns)
-        rows = enumerate(reader.items(self._sources))
-        items = {number: item for number, item in rows if any(item.texts) and not reader.is_ignored(item.labels[0])}
+        rows = list(reader.items(self._sources))
+        reader.skips_minus_one = not reader.keeps_all and "-1" not in self._labels
+        kept = ((number, item) for number, item in enumerate(rows) if any(item.texts) and not reader.is_skipped(item))
+        items = {number: replace(item, labels=(self._as_trained(item.labels[0]),)) for number, item in kept}
         if not items:
             raise UsageError(f"The test set {flags.dataset} holds no labelled text; name data that does")
         require_known(items.values(), self._labels, "the training data")
         self._truth = {number: item.labels[0] for number, item in items.items()}
         self.identity = identity_of(items.values())
+
+    def _as_trained(self, label: str) -> str:
+        return label if label in self._labels else without_decimals(label)
 
     def scores(self, model: str, device: str) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(prefix="pretrain-compare-") as folder:

@@ -15,6 +15,7 @@ from pretrain.checkpoint.trainer_state import TrainerState
 from pretrain.config.batch import BatchPlan
 from pretrain.config.finetune_flags import SEARCH_FLAGS, FinetuneFlags
 from pretrain.config.flags import ModelFlags
+from pretrain.data.labelled.examples import Examples, TextEncoder
 from pretrain.data.labelled.items import Item
 from pretrain.data.tokenization import Vocabulary
 from pretrain.distributed.context import DistContext
@@ -108,6 +109,10 @@ class AbstractiveSummary(Summarization):
         spec.config.num_labels = 2  # transformers' default, which no config.json lists
         getattr(spec.config, layout.INPUTS).update(settings)
         return replace(spec, flag_values=spec.flag_values | {x: settings[x] for x in ("decoder", "max_summary_length")})
+
+    def training_examples(self, encoder: TextEncoder, items: Sequence[Item]) -> Examples:
+        """Each of a text's references makes an example."""
+        return encoder.encode([replace(item, labels=(summary,)) for item in items for summary in item.labels])
 
     def targets(self, items: Sequence[Item]) -> np.ndarray:
         return np.empty(0, np.int64)  # the encoder makes them as it tokenises

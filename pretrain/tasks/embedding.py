@@ -29,10 +29,10 @@ from pretrain.data.labelled.contrastive import (
     ContrastiveExamples,
     CountingLoader,
 )
-from pretrain.data.labelled.dataset import LabelledData
+from pretrain.data.labelled.dataset import read_labelled
 from pretrain.data.labelled.examples import TextEncoder
-from pretrain.data.labelled.items import Item
-from pretrain.data.labelled.pairs import read_pairs
+from pretrain.data.labelled.items import Item, LabelledData
+from pretrain.data.labelled.pairs import PairReader
 from pretrain.data.reading.text_column import listed_columns
 from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
@@ -122,7 +122,7 @@ class Embedding(Finetuning):
 
     @classmethod
     def read(cls, flags: LabelledFlags, is_version_1: bool = False) -> LabelledData:
-        return replace(read_pairs(flags), labels=_NO_LABELS)
+        return replace(read_labelled(PairReader.for_finetuning(flags)), labels=_NO_LABELS)
 
     @classmethod
     def check_model(cls, stored: StoredModel, flags: FinetuneFlags, given: Mapping[str, Any]) -> None:

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from pretrain.config.finetune_flags import LabelledFlags
-from pretrain.data.labelled.dataset import LabelledData
-from pretrain.data.labelled.items import Item
+from pretrain.data.labelled.items import Item, LabelledData
 from pretrain.data.labelled.summaries import joined
 from pretrain.experiment.card import CardText
 from pretrain.model.classifier import SpanClassifier
@@ -76,7 +75,7 @@ class ExtractiveSummary(Summarization):
         return self._scores_of([_summary(item, chosen) for item, chosen, _ in extracts])
 
     def _oracle(self, item: Item) -> list[int]:
-        return greedy_oracle(item.texts, item.labels[0], self._inputs["summary_sentences"])
+        return greedy_oracle(item.texts, item.labels, self._inputs["summary_sentences"])
 
     def _baseline_summaries(self) -> dict[str, list[str]]:
         oracle = [_summary(item, self._oracle(item)) for item in self._data.validation]

@@ -5,7 +5,6 @@ into its last layer, and so gives the data's own unit.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pretrain.checkpoint.trainer_state import TrainerState
-from pretrain.config.finetune_flags import LabelledFlags
-from pretrain.data.labelled.cells import decimal_marks, number
-from pretrain.data.labelled.columns import UsualColumns
-from pretrain.data.labelled.dataset import LabelledData, hold_out, new_reader, read_splits
-from pretrain.data.labelled.items import Item, ItemReader
-from pretrain.errors import UsageError
+from pretrain.data.labelled.items import Item
+from pretrain.data.labelled.scores import ScoreReader
 from pretrain.experiment import layout
 from pretrain.experiment.card import CardText
 from pretrain.model.classifier import output_layer
@@ -28,10 +23,6 @@ from pretrain.model.model_init import ModelSpec
 from pretrain.model.pretrained import StoredModel
 from pretrain.tasks.base.finetuning import Finetuning, LogitsOf
 from pretrain.tasks.base.scores import regression_scores
-
-
-class ScoreReader(ItemReader):
-    usual_columns = UsualColumns(("score", "label", "labels", "target", "similarity_score", "relatedness_score"))
 
 
 class Regression(Finetuning):
@@ -45,22 +36,6 @@ class Regression(Finetuning):
         'print(pipe($input, function_to_apply="none"))',
         note="Losses are mean squared errors of standardised scores.",
     )
-
-    @classmethod
-    def read(cls, flags: LabelledFlags, is_version_1: bool = False) -> LabelledData:
-        if flags.label_names:
-            raise UsageError("--label_names names classes, but --task regression learns a number; drop it")
-        data = read_splits(flags, new_reader(flags, cls.reader))
-        marks = decimal_marks({item.labels[0] for item in data.training + data.validation})
-        training, validation = ([_scored(item, marks) for item in items] for items in (data.training, data.validation))
-        if len({item.labels for item in training}) == 1:
-            raise UsageError(
-                f"{training[0].place}: this and every other score is {training[0].labels[0]}, so there is nothing to "
-                "learn; give data with different scores, or another --label_column"
-            )
-        if not validation:
-            training, validation = hold_out(training, flags.validation_fraction, by_label=False)
-        return replace(data, training=training, validation=validation, labels=["score"])
 
     @classmethod
     def recognises(cls, config: Any) -> bool:
@@ -108,16 +83,6 @@ class Regression(Finetuning):
             if parameter is layer.weight or parameter is layer.bias
         }
         super().export(folder, spec, {**weights, **folded}, run, state)
-
-
-def _scored(item: Item, marks: set[str]) -> Item:
-    try:
-        return replace(item, labels=(repr(number(item.labels[0], marks)),))
-    except ValueError as error:
-        raise UsageError(
-            f"{item.place}: the score {item.labels[0][:40]!r} {error}; write it like 1234.5, skip such rows with "
-            "--ignore_label, or give another --label_column"
-        ) from None
 
 
 def _values(items: Sequence[Item]) -> np.ndarray:

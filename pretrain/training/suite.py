@@ -22,6 +22,7 @@ _NAMED_SUITES = Path(config.__file__).with_name("suites.yaml")
 _PER_TASK = (
     *("task", "dataset", "dataset_config", "validation_dataset", "negative_column"),
     *("text_column", "text_pair_column", "label_column", "label_names", "ignore_label", "summary_column"),
+    *("columns", "ignore_columns", "summary_list"),
 )
 _ALSO_FOR_EVALUATIONS = ("max_seq_length", "encoding", "max_bad_records")
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from pretrain import UsageError
 from pretrain.config.batch import BatchPlan
 from pretrain.config.finetune_flags import LabelledFlags
-from pretrain.data.labelled.dataset import hold_out
 from pretrain.data.labelled.examples import EpochLoader, windows
+from pretrain.data.labelled.held_out import hold_out
 from pretrain.data.labelled.items import Item
 from pretrain.tasks import task_class
 
@@ -58,11 +58,12 @@ def test_bad_data_is_named(read, name, content, flags, message):
         read(name, content, **flags)
 
 
-def test_labels_that_look_alike_draw_a_warning(read, log):
-    found = read("a.csv", "text,label\na,Yes\nb,yes\nc,caf\xe9\nd,cafe\u0301\n,yes\n")
-    assert found.labels == ["Yes", "caf\xe9", "yes"]
-    assert any("'Yes' (" in line and "line 3" in line and "kept apart" in line for line in log)
-    assert any(r"'cafe\u0301' (" in line and "taken as one" in line for line in log)
+def test_labels_that_look_alike_are_refused_unless_all_are_classes(read, log):
+    content = "text,label\na,Yes\nb,yes\nc,caf\xe9\nd,cafe\u0301\n,yes\ne,yes\n"
+    with pytest.raises(UsageError, match=r"line 2: the label 'Yes' differs from 'yes'.*--ignore_label none"):
+        read("a.csv", content)
+    found = read("a.csv", content, ignore_label="none")
+    assert (found.labels, found.skipped) == (["Yes", "caf\xe9", "yes"], 2)
     assert any("1 row(s) with a label but no text" in line and "line 6" in line for line in log)
 
 
@@ -85,12 +86,12 @@ def test_stored_class_numbers_get_their_names(tmp_path):
 
     names = datasets.ClassLabel(names=["O", "B-x"])
     features = datasets.Features(tokens=datasets.List(datasets.Value("string")), tags=datasets.List(names), label=names)
-    columns = {"tokens": [["a", "b"], ["c"]], "tags": [[1, 0], [0]], "label": [1, -1]}
+    columns = {"tokens": [["a", "b"], ["c"], ["d"]], "tags": [[1, 0], [0], [0]], "label": [1, -1, 0]}
     datasets.Dataset.from_dict(columns, features).to_parquet(path := str(tmp_path / "a.parquet"))
     sources = {"dataset": path, "validation_dataset": path, "dataset_config": None}
     assert task_class("tagging").read(LabelledFlags(**sources)).training[0].labels == ("B-x", "O")
-    with pytest.raises(UsageError, match="row 2: the row has no label"):
-        task_class("classification").read(LabelledFlags(text_column="tokens", **sources))
+    found = task_class("classification").read(LabelledFlags(text_column="tokens", **sources))
+    assert ([item.labels for item in found.training], found.skipped) == ([("B-x",), ("O",)], 1)
 
 
 def test_each_label_gives_its_share_and_copies_stay_together():

@@ -89,9 +89,9 @@ def test_words_that_count_up_stay_words(read):
     assert read("a.conll", "# SYM\n#tag X\n", task="tagging").training[0].texts == ("#", "#tag")
 
 
-def test_a_title_that_is_read_as_a_tagged_word_draws_a_warning(read, log):
-    read("a.conll", by_word("{word} {tag}", head="My corpus\n\n"), task="tagging")
-    assert any("line 1: the tag 'corpus' has no mark" in line for line in log)
+def test_a_title_that_would_be_a_tagged_word_is_refused(read):
+    with pytest.raises(UsageError, match="line 1: the tag 'corpus' has no mark"):
+        read("a.conll", by_word("{word} {tag}", head="My corpus\n\n"), task="tagging")
 
 
 def test_a_tag_may_hold_spaces(read):
@@ -169,7 +169,7 @@ def test_what_would_be_misread_is_refused(read, name, content, flags, message):
         ((0.5, 1), {"label_names": "0.5,1"}, "0.5 1", "0.5 1"),
         ((0, 1, 2), {"label_names": "z,y,x", "ignore_label": "y"}, "z x", "z x"),
         ((1, -1), {}, "1 -1", "-1 1"),
-        ((1, -1, 0), {}, "1 -1 0", "0 1 -1"),
+        ((1, -1, 0), {"ignore_label": "none"}, "1 -1 0", "0 1 -1"),
         ((1, -1.0, 0), {"ignore_label": "-1"}, "1 0", "0 1"),
     ],
 )
@@ -188,21 +188,16 @@ def test_a_file_may_hold_the_names(read, tmp_path):
     assert list(found.training[0].labels) == found.labels == ["O", "B-a, b", "I-a, b"]
 
 
-def test_minus_one_beside_class_numbers_draws_a_warning(read, log):
-    assert read("a.jsonl", rows(0, 1, 2, -1)).labels == ["0", "1", "2", "-1"]
-    assert any("line 4" in line and "--ignore_label=-1" in line for line in log)
-
-
-def test_a_class_label_keeps_its_order_and_its_minus_one_can_be_skipped(tmp_path):
+def test_a_class_label_keeps_its_order_and_its_minus_one_is_skipped(tmp_path):
     import datasets
 
     features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["z", "unseen", "a"]))
     columns = {"text": list("pqrs"), "label": [2, -1, 0, -1]}
     datasets.Dataset.from_dict(columns, features).to_parquet(path := str(tmp_path / "a.parquet"))
     sources = {"dataset": path, "validation_dataset": path, "dataset_config": None}
-    with pytest.raises(UsageError, match=r"row 2: .*--ignore_label=-1"):
-        task_class("classification").read(LabelledFlags(**sources))
-    found = task_class("classification").read(LabelledFlags(**sources, ignore_label="-1"))
+    kept = task_class("classification").read(LabelledFlags(**sources, ignore_label="none"))
+    assert (kept.labels, kept.skipped) == (["z", "unseen", "a", "-1"], 0)
+    found = task_class("classification").read(LabelledFlags(**sources))
     assert (found.labels, pairs(found.training), found.skipped) == (
         ["z", "unseen", "a"],
         [(("p",), ("a",)), (("r",), ("z",))],

@@ -63,13 +63,16 @@ def test_bad_rows_are_refused(read, rows, flags, message):
         read("a.jsonl", jsonl(*rows), task=TASK, **flags)
 
 
-def test_empty_texts_and_swapped_columns_draw_warnings(read, log):
+def test_empty_texts_are_skipped_and_swapped_columns_refused(read, log):
     rows = [{"text": TEXT, "summary": "We met."}, {"text": "", "summary": "Nothing."}]
     assert len(read("a.jsonl", jsonl(*rows), task=TASK).training) == 1
     assert "with a summary but no text" in log[0] and log[0].endswith("a.jsonl, line 2")
-    assert not any("are swapped" in line for line in log)
-    read("a.jsonl", jsonl({"text": "We met.", "summary": TEXT}), task=TASK)
-    assert sum("are swapped" in line for line in log) == 1
+    swapped = jsonl({"text": "We met.", "summary": TEXT})
+    with pytest.raises(UsageError, match=r"line 1: .*swapped; give --text_column and --summary_column"):
+        read("a.jsonl", swapped, task=TASK)
+    assert read("a.jsonl", swapped, task=TASK, text_column="text", summary_column="summary").training[0].labels == (
+        TEXT,
+    )
 
 
 def test_chinese_is_split_and_scored():

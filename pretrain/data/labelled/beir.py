@@ -2,22 +2,30 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 from loguru import logger
 
 from pretrain import files
+from pretrain.config.finetune_flags import LabelledFlags
+from pretrain.config.paths import split_sources
 from pretrain.data.labelled.items import Item
 from pretrain.data.reading import Columns, ReadOptions, Row
 from pretrain.data.reading.data_file import FORMATS, stem_and_suffix
-from pretrain.data.reading.source import FileSource
+from pretrain.data.reading.formats.table import Table, table_of
+from pretrain.data.reading.source import FileSource, Shard, Source
 from pretrain.data.reading.text_column import listed_columns
+from pretrain.data.sources import open_corpora, open_validation_sources, read_options
 from pretrain.errors import UsageError
 
+_PAIR_COLUMNS = ("anchor", "positive", "relevance")
 _LAYOUT = "a folder with corpus.jsonl, queries.jsonl and qrels/test.tsv"
 
 
@@ -26,7 +34,7 @@ class BeirFolder:
 
     def __init__(self, path: Path, options: ReadOptions) -> None:
         """`path` is the folder, or the file in its qrels/ that is to be used."""
-        is_qrels = path.is_file() and path.parent.name == "qrels"
+        is_qrels, options = _is_qrels(path), replace(options, columns=())
         folder = path.parents[1] if is_qrels else path
         if not folder.is_dir():
             raise UsageError(f"--dataset {path} is not a folder; give {_LAYOUT}, or one of the files in its qrels/")
@@ -50,6 +58,16 @@ class BeirFolder:
     def documents(self) -> Iterator[tuple[str, Item]]:
         return _texts(self._corpus)
 
+    def pairs(self) -> Iterator[dict[str, Any]]:
+        """Yield each judgement with the texts of its query and its document, if the corpus has that."""
+        judged = {id_ for own in self.judgements.values() for id_ in own}
+        texts = {id_: document.texts[0] for id_, document in self.documents() if id_ in judged}
+        if lacking := sum(not texts.get(id_) for own in self.judgements.values() for id_ in own):
+            logger.info(f"Skipped {lacking:,} judgement(s) of documents that {self._corpus.name} has no text for")
+        for query, own in self.judgements.items():
+            rows = ((self.queries[query].texts[0], texts[id_], grade) for id_, grade in own.items() if texts.get(id_))
+            yield from (dict(zip(_PAIR_COLUMNS, row, strict=True)) for row in rows)
+
     def _check_corpus(self) -> tuple[int, str]:
         """Refuse repeated ids, and a corpus without most relevant documents. Returns its size and its hash."""
         unseen, id_hashes, content = self.missing_documents, array("Q"), xxhash.xxh3_128()
@@ -70,6 +88,58 @@ class BeirFolder:
         return len(id_hashes), content.hexdigest()
 
 
+def beir_pairs(flags: LabelledFlags) -> tuple[list[Source], list[Source]] | None:
+    """If the flags name a BEIR folder, open the sources to train and to validate on. Test queries stay unseen."""
+    names, held_names = (split_sources(x) if x else [] for x in (flags.dataset, flags.validation_dataset))
+    if not any(map(_is_beir, names + held_names)):
+        return None
+    options, training, held = read_options(flags), [], []
+    for name in filter(_is_beir, names):
+        by_split = {"train": Path(name)} if _is_qrels(Path(name)) else _qrels_by_split(Path(name, "qrels"))
+        if "train" not in by_split:
+            raise UsageError(
+                f"{name} has no qrels/train.tsv, and other judgements are for scoring; to learn from crops of its "
+                f"documents, give --dataset {_file_named(Path(name), 'corpus')}"
+            )
+        training.append(_pairs_source(by_split["train"], options))
+        held += [_pairs_source(by_split["dev"], options)] if "dev" in by_split and not held_names else []
+    if others := [name for name in names if not _is_beir(name)]:
+        corpora = open_corpora(replace(flags, dataset=",".join(others)))
+        training += [corpus.train for corpus in corpora]
+        held += [corpus.validation for corpus in corpora if corpus.validation and not held_names]
+    for name in held_names:
+        if not _is_beir(name):
+            held += open_validation_sources(name, flags)
+        else:
+            held.append(_pairs_source(_qrels_by_split(Path(name, "qrels")).get("dev", Path(name)), options))
+    return training, held
+
+
+def refuse_loose_beir_files(sources: Iterable[Source]) -> None:
+    """Through a glob or a URL, BEIR's queries would be read as more documents."""
+    for source in (source for source in sources if isinstance(source, FileSource)):
+        if {"corpus", "queries"} <= {stem_and_suffix(path.name)[0] for path in source.paths}:
+            raise UsageError(
+                f"{source.name} has BEIR's corpus and queries; give the local folder that holds them and qrels/, or "
+                "the corpus alone"
+            )
+
+
+def _is_qrels(path: Path) -> bool:
+    return path.is_file() and path.parent.name == "qrels"
+
+
+def _is_beir(name: str) -> bool:
+    return _is_qrels(Path(name)) or (Path(name, "qrels").is_dir() and any(Path(name).glob("corpus.*")))
+
+
+def _pairs_source(path: Path, options: ReadOptions) -> Source:
+    def open_shard(_: object) -> nullcontext[Table]:
+        return nullcontext(table_of(enumerate(BeirFolder(path, options).pairs(), 1), _PAIR_COLUMNS, unit="pair"))
+
+    return Source(str(path), options, [Shard(str(path), open_shard)], None, None)
+
+
 def _source(path: Path, options: ReadOptions) -> FileSource:
     return FileSource(str(path), options, [path])
 
@@ -85,9 +155,12 @@ def _file_named(folder: Path, stem: str) -> Path:
     return next((path for path in found if path.name == f"{stem}.jsonl"), found[0])
 
 
+def _qrels_by_split(folder: Path) -> dict[str, Path]:
+    return {stem_and_suffix(path.name)[0]: path for path in _data_files(folder)}
+
+
 def _chosen_qrels(folder: Path) -> Path:
-    by_split = {stem_and_suffix(path.name)[0]: path for path in _data_files(folder)}
-    if not by_split:
+    if not (by_split := _qrels_by_split(folder)):
         raise UsageError(f"{folder.parent} has no qrels/test.tsv; give {_LAYOUT}")
     splits: list[str] = [split for split in ("test", "dev") if split in by_split] or list(by_split)
     if len(splits) > 1 and splits[0] != "test":

@@ -13,7 +13,11 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ELEMENT = re.compile(rf"{_QUOTED}|[-+]?\d+(?:\.\d*)?|(?i:true|false)")
 # NumPy puts no commas between the elements, and Python would read its strings as one.
 _FLAT_LIST = re.compile(rf"[\[({{]\s*(?:(?>{_ELEMENT.pattern})[\s,]*+)*+[\])}}]")
-_TRUTH = dict.fromkeys(("1", "1.0", "1,0", "true"), True) | dict.fromkeys(("0", "0.0", "0,0", "false"), False)
+_TRUTH = dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), True)
+_TRUTH |= dict.fromkeys(("0", "0.0", "0,0", "false", "no"), False)
+# Python, pandas, R, SQL, spreadsheets and SNLI write these for a missing value. `none` and `NONE` are common classes.
+_MISSING = re.compile(r"nan|NaN|NAN|None|null|NULL|NA|#?N/A|n/a|<NA>|NaT|#(VALUE|REF|DIV/0)!|\\N|[-?]")
+SEPARATORS = "|;,\t\n，；、"
 _WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})(?:\.0*)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _WITH_DECIMAL_MARK = {
@@ -38,16 +42,8 @@ def written_value(text: str) -> Any:
     return None
 
 
-def find_separator(cells: Collection[str]) -> str | None:
-    """Find what stands between the labels within a column's cells, if anything does."""
-    if usual := next((mark for mark in "|;,\t\n，；、" if any(mark in cell for cell in cells)), None):
-        return usual
-    # These are common within a label too, as in C#, so a cell must be made of labels that also occur alone.
-    for mark in "#/+ ":
-        joined = (parts for cell in cells if len(parts := cell.split(mark)) > 1)
-        if any(all(x.strip() and (x.strip() in cells or x.isdecimal()) for x in parts) for parts in joined):
-            return mark
-    return None
+def is_missing(text: str) -> bool:
+    return bool(_MISSING.fullmatch(text))
 
 
 def truth_value(text: str) -> bool | None:
@@ -57,6 +53,11 @@ def truth_value(text: str) -> bool | None:
 def whole_number(text: str) -> int | None:
     """Read an integer, which pandas writes as 1.0 in a column that has a gap."""
     return int(match[1]) if (match := _WHOLE_NUMBER.fullmatch(_plain(text))) else None
+
+
+def is_ambiguous(text: str) -> bool:
+    """Tell whether a number's only mark could be a decimal mark or a thousands separator, as in 1,234."""
+    return bool(_EITHER_WAY.fullmatch(_plain(text)))
 
 
 def decimal_marks(texts: Collection[str]) -> set[str]:

@@ -1,14 +1,22 @@
-"""This module finds the columns that hold a file's texts and labels."""
+"""Every task finds its columns here. A column of prose, lists or labels is used, unwanted by a flag, or refused."""
 
-from collections.abc import Sequence
+import copy
+import re
+import shlex
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
-from pretrain.data.reading import Columns
+from loguru import logger
+
+from pretrain.data.labelled.column_kinds import CLASS_NAME, Kind, is_id, is_metadata, kind_of, mean_words, repeats
+from pretrain.data.reading import Columns, Row
 from pretrain.data.reading.formats.table import folded
 from pretrain.data.reading.text_column import listed_columns
 from pretrain.errors import UsageError
 
-_PAIRS = (
+PAIRS = (
     ("text", "text_pair"),
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
@@ -16,20 +24,38 @@ _PAIRS = (
     ("text1", "text2"),
     ("text_a", "text_b"),
 )
+MORE_PAIRS = (
+    *((f"{stem}_a", f"{stem}_b") for stem in ("sentence", "question")),
+    *((f"{stem}_1", f"{stem}_2") for stem in ("sentence", "question", "text")),
+    ("sent1", "sent2"),
+    ("claim", "evidence"),
+    *(
+        (query, passage)
+        for query in ("query", "question")
+        for passage in ("text", "passage", "document", "sentence", "context", "answer")
+    ),
+)
 _ROW_NUMBERS = ("id", "idx", "index", "column 1")
 # These head the columns of tagged data that has one word on each row.
 WORD_COLUMNS = ("word", "token", "form", "words", "tokens", "text", "char")
 TAG_COLUMNS = ("tag", "tags", "ner_tag", "ner_tags", "ner", "label", "labels", "upos", "pos")
+_AGREED_LABEL = "gold_label"  # SNLI and MNLI have each annotator's label beside it
 
 
 @dataclass(frozen=True)
 class UsualColumns:
-    """These are the names that a kind of data usually gives its columns."""
+    """A task describes its data with this: the names that its columns usually have, and what its labels look like."""
 
     labels: tuple[str, ...] = ("label", "labels", "class", "category", "target")
+    rarer_labels: tuple[str, ...] = (_AGREED_LABEL,)  # tried only if none of `labels` is there
+    label_name: re.Pattern[str] = CLASS_NAME  # a column of such a name and of one of `label_kinds` holds labels
+    label_kinds: tuple[Kind, ...] = (Kind.NAME, Kind.BINARY, Kind.WHOLE, Kind.PROSE)
     texts: tuple[str, ...] = ()
-    pairs: tuple[tuple[str, str], ...] = _PAIRS
-    rarer_labels: tuple[str, ...] = ()  # tried only if none of `labels` is there
+    rarer_texts: tuple[str, ...] = ()
+    takes_pairs: bool = True
+    label_flag: str = "--label_column"
+    label_noun: str = "labels"
+    labels_are_text: bool = False  # as summaries are
 
 
 @dataclass(frozen=True)
@@ -39,51 +65,197 @@ class ColumnRequest:
     text_pair_column: str | None = None
     label_column: str | None = None
     trained_on: tuple[str, ...] = ()  # the text columns of the training data, which are tried first
+    ignore_columns: tuple[str, ...] | None = None  # None where the command has no such flag
 
 
-def chosen_columns(columns: Columns, request: ColumnRequest, usual: UsualColumns) -> list[str]:
-    """Return the column of the text, then that of a second text if there is one, then the label's if requested."""
-    if not request.is_labelled:
-        return text_columns(columns, request, usual, [])
-    if request.label_column:
-        labels = [columns.require(request.label_column, "--label_column")]
-    else:
-        labels = found_columns(columns, usual.labels[:1]) or found_columns(columns, usual.labels)
-        labels = labels or found_columns(columns, usual.rarer_labels)
-    texts = text_columns(columns, request, usual, labels)
-    labels = labels or other_columns(columns, texts)
-    if len(labels) != 1:
-        cause = f"the labels could be in any of {listed_columns(labels)}" if labels else "no column holds labels"
-        raise UsageError(
-            f"{columns.file}: {cause}; give --label_column one of its columns: {listed_columns(columns.names)}"
+class ColumnReader:
+    """It chooses among the columns of one file, and accounts for the rest."""
+
+    def __init__(self, columns: Columns, request: ColumnRequest, usual: UsualColumns, is_strict: bool) -> None:
+        """Without `is_strict`, it chooses as the runs of earlier releases did."""
+        self._request, self._usual, self._is_strict = request, usual, is_strict
+        self._unwanted = set(map(folded, request.ignore_columns or ()))
+        self.source = copy.copy(columns)
+        self.source.names = self.names = [name for name in columns.names if folded(name) not in self._unwanted]
+        self.file, self.require = columns.file, self.source.require
+        self.values = cache(lambda name: [row.get(name) for row in columns.sample])
+        self.kind = cache(lambda name: kind_of(name, self.values(name)))
+        self._accounted_for = set(columns.names)
+        self._used: Sequence[str] = ()
+        self._wants_labels = False
+
+    def found(self, names: Sequence[str]) -> list[str]:
+        return [column for name in names if (column := self.source.find(name)) is not None]
+
+    def leave_out(self, names: Sequence[str]) -> None:
+        """Let go of columns that a published layout has beside those that are read."""
+        self.names = [name for name in self.names if name not in self.found(names)]
+
+    def others(self, used: Collection[str]) -> list[str]:
+        """List the columns that are neither used nor the row's number."""
+        return [name for name in self.names if name not in used and folded(name) not in _ROW_NUMBERS]
+
+    def substantial(self, used: Collection[str]) -> list[str]:
+        """List the unused columns that are neither ids, metadata nor another form of a used column."""
+        unused = (x for x in self.names if x not in used and not is_metadata(x, self.values(x)))
+        return [x for x in unused if not any(repeats(x, self.values(x), y, self.values(y)) for y in used)]
+
+    def choose(self) -> list[str]:
+        """Return the column of the text, then that of a second text if there is one, then the label's if requested."""
+        request, usual = self._request, self._usual
+        if not request.is_labelled:
+            return self.texts([])
+        if request.label_column:
+            labels = [self.require(request.label_column, usual.label_flag)]
+        else:
+            named = self.found(usual.labels[:1]) or self.found(usual.labels) or self.found(usual.rarer_labels)
+            labels = named[:1] if usual.labels_are_text else named
+        texts = self.texts(labels)
+        labels = labels or self._unnamed_labels(texts)
+        labels = [] if usual.labels_are_text and labels == texts else labels
+        if len(labels) != 1:
+            could_be = f"the {usual.label_noun} could be in any of {listed_columns(labels)}"
+            besides = f" besides {texts[0]!r}" * usual.labels_are_text
+            cause = could_be if labels else f"no column{besides} holds {usual.label_noun}"
+            raise UsageError(
+                f"{self.file}: {cause}; give {usual.label_flag} one of its columns: {listed_columns(self.names)}"
+            )
+        self.require_distinct(texts + labels, usual.label_flag)
+        return texts + labels
+
+    def texts(self, labels: list[str]) -> list[str]:
+        request, usual, known = self._request, self._usual, self._request.trained_on
+        second = [self.require(request.text_pair_column, "--text_pair_column")] if request.text_pair_column else []
+        if usual.takes_pairs and not (second or request.text_column or len(known) == 1):
+            pairs = [self.found(pair) for pair in (known, *PAIRS)]
+            pairs += [x for x in map(self.found, MORE_PAIRS * self._is_strict) if self._could_be_texts(x, labels)]
+            if pair := next((pair for pair in pairs if len(pair) == 2), None):
+                return pair
+        if len(known) == 2 and not second:
+            second = [self.require(known[1], "--text_pair_column")]
+        if request.text_column:
+            return [self.require(request.text_column, "--text_column"), *second]
+        if usual.labels_are_text:
+            first = self.found(known) + [name for name in self.found(usual.texts) if name not in labels]
+        else:
+            first = self.found((*usual.texts, *known[:1]))
+        first += self.found(usual.rarer_texts * self._is_strict)
+        return [first[0] if first else self.only_text(labels + second), *second]
+
+    def only_text(self, besides: Collection[str] = ()) -> str:
+        """Return the one column of prose. Metadata that reads like prose doesn't count against it."""
+        try:
+            return self.source.text(besides)
+        except UsageError as error:
+            prose = [name for name in self.substantial(besides) if self._holds_text(name)]
+            if len(prose) == 1:
+                return prose[0]
+            hint = ". For pairs, name the second text too, by --text_pair_column" * self._usual.takes_pairs
+            raise UsageError(f"{error}{hint}. If the first row is data, name the columns by --columns") from None
+
+    def require_distinct(self, chosen: Sequence[str], last_flag: str) -> None:
+        if len(set(chosen)) < len(chosen):
+            flags = "--text_column, --text_pair_column" if self._usual.takes_pairs else "--text_column"
+            raise UsageError(
+                f"{self.file}: one column can't serve twice; give {flags} and {last_flag} different ones of "
+                f"{listed_columns(self.names)}"
+            )
+
+    def require_all_used(self, used: Sequence[str], wants_labels: bool) -> None:
+        """Refuse a leftover column of prose, lists or labels, unless a flag has chosen another for its role."""
+        self._used, self._wants_labels = used, wants_labels
+        firsts = [first for first, second in PAIRS if folded(second) == folded(used[0])]
+        if firsts and not (self._request.text_column or self._request.ignore_columns):
+            raise UsageError(
+                f"{self.file}: {used[0]!r} is the second text of a pair, but there is no {firsts[0]!r}; add it, or give "
+                f"--text_column {shlex.quote(used[0])}"
+            )
+        for name in filter(self._is_own_value, used):
+            raise UsageError(
+                f"{self.file}: {name!r} heads a column and is also one of its values, so the first row looks like "
+                "data; name the columns by --columns, or add a header"
+            )
+        left = [name for name in self.substantial(used) if self.kind(name) is not Kind.EMPTY]
+        binary = [name for name in left if self.kind(name) is Kind.BINARY]
+        # Multi-label data has a column of 0 and 1 for each label, and pairs to embed have one that judges them.
+        are_indicators = (
+            len(binary) > 1 and self.kind(used[-1]) is not Kind.FRACTION and not self._usual.labels_are_text
         )
-    if len({*texts, *labels}) <= len(texts):
+        for name in left:
+            holds_labels = name in binary and (are_indicators or not self._request.is_labelled)
+            self._account_for(name, self.kind(name), self.values(name), holds_labels, self.file)
+        if unused := [name for name in self.names if name not in used]:
+            logger.info(f"{self.file}: reading {listed_columns(used)}, and leaving out {listed_columns(unused)}")
+        self._accounted_for -= {name for name in unused if self.kind(name) is Kind.EMPTY}
+
+    def require_no_new_column(self, row: Row) -> None:
+        """Check a row for columns that the file's first rows lack, or leave empty."""
+        for name in sorted(row.fields.keys() - self._accounted_for):
+            values = [row.fields[name]]
+            if (kind := kind_of(name, values)) is not Kind.EMPTY:
+                self._accounted_for.add(name)
+                if folded(name) not in {*self._unwanted, *map(folded, self._used)} and not is_metadata(name, values):
+                    self._account_for(name, kind, values, False, f"{row.place}, unlike the first rows")
+
+    def _account_for(self, name: str, kind: Kind, values: Sequence[Any], holds_labels: bool, place: str) -> None:
+        """Refuse an unused column, with the flags that would settle it, unless one of them is given."""
+        request, usual = self._request, self._usual
+        holds_labels |= kind in usual.label_kinds and bool(usual.label_name.fullmatch(folded(name)))
+        could_be_text = not holds_labels and kind in (Kind.PROSE, Kind.LIST)
+        could_be_labels = holds_labels or kind is Kind.LIST or (could_be_text and usual.labels_are_text)
+        could_be_labels &= self._wants_labels
+        are_labels_named = request.label_column or folded(self._used[-1]) == folded(_AGREED_LABEL)
+        is_settled = (could_be_text and request.text_column) or (could_be_labels and are_labels_named)
+        if is_settled or not (could_be_text or could_be_labels):
+            return
+        remedies = []
+        if could_be_text and usual.takes_pairs:
+            remedies.append("--text_column and --text_pair_column the two texts of a pair")
+        if could_be_text and self._wants_labels and not request.is_labelled:
+            remedies.append("--negative_column its name if it holds hard negatives")
+        if could_be_labels and (request.is_labelled or holds_labels):
+            remedies.append(f"{usual.label_flag} the column of the {usual.label_noun}")
+        if request.ignore_columns is None:
+            remedies += ["--text_column the one text to read"] * could_be_text
+        else:
+            remedies.append(
+                f"--ignore_columns {shlex.quote(','.join([*request.ignore_columns, name]))} to leave it out"
+            )
         raise UsageError(
-            f"{columns.file}: one column can't serve twice; give --text_column, --text_pair_column and "
-            f"--label_column different ones of {listed_columns(columns.names)}"
+            f"{place}: the column {name!r} holds {usual.label_noun if holds_labels else kind.value}, but only "
+            f"{listed_columns(self._used)} would be read; give {', or '.join(remedies)}"
         )
-    return texts + labels
 
+    def _could_be_texts(self, pair: list[str], labels: list[str]) -> bool:
+        """An `answer` may also be the label."""
+        leaves_labels = bool(labels or self.others(pair) or not self._request.is_labelled)
+        return leaves_labels and all(x not in labels and self.kind(x) in (Kind.PROSE, Kind.NAME) for x in pair)
 
-def text_columns(columns: Columns, request: ColumnRequest, usual: UsualColumns, labels: list[str]) -> list[str]:
-    known = request.trained_on
-    second = [columns.require(request.text_pair_column, "--text_pair_column")] if request.text_pair_column else []
-    if not (second or request.text_column or len(known) == 1):
-        pairs = (found_columns(columns, pair) for pair in (known, *usual.pairs))
-        if pair := next((pair for pair in pairs if len(pair) == 2), None):
-            return pair
-    if len(known) == 2 and not second:
-        second = [columns.require(known[1], "--text_pair_column")]
-    if request.text_column:
-        return [columns.require(request.text_column, "--text_column"), *second]
-    first = found_columns(columns, (*usual.texts, *known[:1]))
-    return [first[0] if first else columns.text(besides=labels + second), *second]
+    def _holds_text(self, name: str) -> bool:
+        """Labels can be phrases too, but those repeat."""
+        values = self.values(name)
+        is_named_for_labels = self._usual.label_name.fullmatch(folded(name))
+        return self.kind(name) is Kind.PROSE and not (is_named_for_labels and len(set(map(str, values))) < len(values))
 
+    def _is_own_value(self, name: str) -> bool:
+        is_usual = self._usual.label_name.fullmatch(folded(name)) or not self._usual.takes_pairs  # a word may be "word"
+        return not is_usual and self.kind(name) is not Kind.PROSE and name in self.values(name) and len(self.names) > 1
 
-def other_columns(columns: Columns, texts: Sequence[str]) -> list[str]:
-    """List the columns that hold neither a text nor the row's number."""
-    return [name for name in columns.names if name not in texts and folded(name) not in _ROW_NUMBERS]
+    def _unnamed_labels(self, texts: list[str]) -> list[str]:
+        others, usual = self.others(texts), self._usual
+        if not self._is_strict:
+            return others
+        if len(others) > 1:
+            others = [x for x in self.substantial(texts) if self.kind(x) is not Kind.EMPTY] or others
+        fitting = [x for x in others if self.kind(x) in usual.label_kinds]
+        others = [x for x in fitting if usual.label_name.fullmatch(folded(x))] or others
+        if len(others) == 1 and usual.takes_pairs and self._is_second_text(others[0]):
+            raise UsageError(
+                f"{self.file}: no column holds {usual.label_noun}, and {others[0]!r} looks like a second text; add "
+                f"them and give --text_pair_column, or give {usual.label_flag} {shlex.quote(others[0])}"
+            )
+        return [name for name in others if not is_id(name)]
 
-
-def found_columns(columns: Columns, names: Sequence[str]) -> list[str]:
-    return [column for name in names if (column := columns.find(name)) is not None]
+    def _is_second_text(self, name: str) -> bool:
+        values = self.values(name)
+        return self._holds_text(name) and mean_words(values) >= 3 and 2 * len(set(map(str, values))) > len(values)

@@ -4,26 +4,35 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median
+from typing import Any, Self
 
 from loguru import logger
 
 from pretrain.config.finetune_flags import LabelledFlags
-from pretrain.data.labelled.cells import written_list
-from pretrain.data.labelled.columns import ColumnRequest, UsualColumns, found_columns
-from pretrain.data.labelled.dataset import LabelledData, hold_out, read_splits, tallies
-from pretrain.data.labelled.items import Item, ItemReader, joined_texts
-from pretrain.data.reading import Columns, Row, Source
-from pretrain.data.reading.formats.table import folded
+from pretrain.data.labelled.beir import beir_pairs, refuse_loose_beir_files
+from pretrain.data.labelled.cells import truth_value, whole_number, written_list, written_value
+from pretrain.data.labelled.column_kinds import CLASS_NAME, SCORE_NAME, Kind
+from pretrain.data.labelled.columns import MORE_PAIRS, PAIRS, ColumnReader, UsualColumns
+from pretrain.data.labelled.held_out import hold_out
+from pretrain.data.labelled.items import Item, ItemReader, LabelledData, Tally, joined_texts, nested_cell, tallies
+from pretrain.data.labelled.negatives import with_judged_negatives, without_negatives
+from pretrain.data.reading import Row, Source
+from pretrain.data.reading.formats.table import folded, is_nested
 from pretrain.data.reading.text_column import listed_columns
 from pretrain.errors import UsageError
 
 _QUERIES = ("anchor", "query", "question")
 _POSITIVES = ("positive", "pos", "positives")
 _ANSWERS = ("passage", "document", "answer", "context", "text")
-_PAIRS = (*UsualColumns.pairs, ("sent0", "sent1"))
+_PAIRS = (*PAIRS, ("sent0", "sent1"))
 _NEGATIVE = re.compile(r"(hard )?neg(atives?)?( ?\d+)?")
+# Tevatron and DPR name their columns so.
+_PASSAGES = re.compile(r"(?:hard )?(pos|neg)(?:itive|ative)? (?:passage|ctx|context|doc|document|text|sentence)s?")
 _LABELS = ("label", "labels", "gold_label", "is_duplicate", "score", "similarity_score", "relatedness_score")
+_GRADES = ("relevance", "rel")  # as in qrels, where any grade above 0 is relevant
+_JUDGEMENTS = (*_GRADES, "relevant", "is_relevant", "match", "is_match", "is_selected")
 _FEWEST_HELD_OUT = 2
+_NO_TEXT = ("nan", "NaN", "None", "null")
 # A premise is about twice as long as what it entails, and is rightly the anchor.
 _SWAPPED_RATIO = 4
 
@@ -31,157 +40,226 @@ _SWAPPED_RATIO = 4
 class PairReader(ItemReader):
     """An item's texts are a document, or else an anchor, its positive and its hard negatives."""
 
-    def __init__(self, flags: LabelledFlags) -> None:
-        request = ColumnRequest(False, flags.text_column, flags.text_pair_column, flags.label_column)
-        super().__init__(request, ignore_label=flags.ignore_label)
-        self._negative_column, self._may_skip = flags.negative_column, bool(flags.ignore_label)
-        self._is_table = False
-        self._texts: list[str] = []  # the columns, in the file being read
-        self._blank: list[str] = []
-        self._without_negative: list[str] = []
+    usual_columns = UsualColumns(
+        label_name=re.compile(f"{CLASS_NAME.pattern}|{SCORE_NAME.pattern}"),
+        label_kinds=(Kind.NAME, Kind.BINARY, Kind.WHOLE, Kind.FRACTION),
+    )
+    _texts: list[str]  # the columns, in the file being read
+    _is_graded = _is_judged = False
 
-    def items(self, sources: Iterable[Source]) -> Iterator[Item]:
-        sources, self._blank, self._without_negative = list(sources), [], []
-        items = list(super().items(sources))
-        if not items:
-            raise UsageError(f"{', '.join(source.name for source in sources)} holds no text; name data that does")
-        if places := self._blank:
-            logger.warning(f"Skipped {len(places):,} row(s) without text; the first is {places[0]}")
-        if places := self._without_negative:
-            logger.warning(f"{len(places):,} row(s) have no negative, and count as pairs; the first is {places[0]}")
-        return iter(items)
+    @classmethod
+    def for_finetuning(cls, flags: LabelledFlags, is_version_1: bool = False) -> Self:
+        if flags.label_names:
+            raise UsageError("--label_names names classes, but --task embedding learns none; drop it")
+        reader = super().for_finetuning(flags)
+        reader.request = replace(reader.request, is_labelled=False)
+        return reader
 
-    def _choose(self, columns: Columns) -> list[str]:
-        request, self._is_table = self.request, not columns.is_plain_text
+    def open_splits(self) -> tuple[list[Source], list[Source]]:
+        if self.is_strict and (splits := beir_pairs(self.flags)):
+            return splits
+        splits = super().open_splits()
+        if self.is_strict:
+            refuse_loose_beir_files(splits[0])
+        return splits
+
+    def record(self, item: Item) -> dict[str, Any]:
+        if len(item.texts) == 1:
+            return {"text": item.texts[0]}
+        return {"anchor": item.texts[0], "positive": item.texts[1], "negatives": list(item.texts[2:])}
+
+    def review_all_labels(self, labels: dict[str, Tally]) -> None:
+        """Labels judge the pairs if they say yes or no, or are grades of relevance."""
+        are_grades = self._is_graded and all(whole_number(label) is not None for label in labels)
+        are_binary = all(truth_value(label) is not None for label in labels) or set(labels) == {"1", "-1"}
+        self._is_judged = self.is_strict and (are_grades or are_binary)
+
+    def checked(self, data: LabelledData) -> LabelledData:
+        """The items keep no labels."""
+        training, validation = (self._matches(items) for items in (data.training, data.validation))
+        ratios = [len(item.texts[0]) / len(item.texts[1]) for item in training if len(item.texts) > 1]
+        if len(columns := data.text_columns) > 1 and (ratio := median(ratios or [0])) >= _SWAPPED_RATIO:
+            logger.warning(
+                f"The anchors in {columns[0]!r} are about {ratio:.0f} times as long as their positives in "
+                f"{columns[1]!r}. A query usually comes first; if the columns are swapped, give --text_column and "
+                "--text_pair_column"
+            )
+        return replace(data, training=training, validation=validation)
+
+    def hold_out(self, items: list[Item]) -> tuple[list[Item], list[Item]]:
+        """Copies of a row count once, so that the rows held out are one another's negatives."""
+        distinct = list({item.texts: item for item in reversed(items)}.values())[::-1]
+        if len(distinct) <= _FEWEST_HELD_OUT:
+            raise UsageError(
+                f"{self.flags.dataset} has too few different rows to hold some out; give --validation_dataset"
+            )
+        fraction = max(self.flags.validation_fraction, _FEWEST_HELD_OUT / len(distinct))
+        if not self.is_strict:
+            kept, held = hold_out(distinct, fraction, by_label=False)
+        else:
+            groups = 1 if all(len(item.texts) > 2 for item in distinct) and len(distinct) < 20 else _FEWEST_HELD_OUT
+            kept, held = hold_out(distinct, fraction, False, lambda item: item.texts[:2], groups)
+        texts = {item.texts for item in kept}
+        training = [item for item in items if item.texts in texts]
+        if self.is_strict:  # a negative gives way, since it may be any other row's passage
+            training = without_negatives(training, (text for item in held for text in item.texts[:2]))
+            held = without_negatives(held, (text for item in training for text in item.texts))
+        return training, held
+
+    def _reading_options(self) -> dict[str, Any]:
+        return {"any_may_nest": self.is_strict}
+
+    def _wants_labels(self, chosen: Sequence[str]) -> bool:
+        return len(self._texts) > 1
+
+    def _choose(self, columns: ColumnReader) -> list[str]:
+        request, self._has_title = self.request, False
         self._texts = texts = self._pair_columns(columns)
         if texts:
             texts += self._negative_columns(columns, texts)
-        elif self._negative_column and not request.trained_on:
+        elif self.flags.negative_column and not request.trained_on:
             raise UsageError(f"{columns.file}: --negative_column needs a pair; name its positive by --text_pair_column")
         else:
             texts.append(self._document_column(columns))
         if request.label_column:
             labels = [columns.require(request.label_column, "--label_column")]
         else:
-            usual = found_columns(columns, _LABELS) if len(texts) > 1 or self._may_skip else []
-            labels = [name for name in usual if name not in texts][:1]
-        if len({*texts, *labels}) < len(texts + labels):
-            raise UsageError(
-                f"{columns.file}: one column can't serve twice; give --text_column, --text_pair_column and "
-                f"--negative_column different ones of {listed_columns(columns.names)}"
-            )
-        self._class_names = [name.strip() for label in labels for name in columns.class_names.get(label, ())]
-        self.ignore_either_way(self._class_names)
-        self.request = replace(request, trained_on=request.trained_on or tuple(texts))
-        return texts + labels
+            usual = (*_LABELS, *_JUDGEMENTS * self.is_strict)
+            may_skip = self.flags.ignore_label and not self.keeps_all
+            labels = [x for x in columns.found(usual) if x not in texts][: len(texts) > 1 or bool(may_skip)]
+        columns.require_distinct(texts + labels, "--negative_column")
+        self._is_graded |= any(folded(label) in _GRADES for label in labels)
+        self._remember(columns, texts, labels)
+        if len(texts) > 1 and _PASSAGES.fullmatch(folded(texts[1])):
+            columns.leave_out(["answers"])  # DPR's are spans of its passages
+        return texts + ["title"] * self._has_title + labels
 
-    def _pair_columns(self, columns: Columns) -> list[str]:
+    def _pair_columns(self, columns: ColumnReader) -> list[str]:
         """Return the anchor's column and the positive's, or none if the file has no pairs."""
         request = self.request
         asked = [columns.require(request.text_column, "--text_column")] if request.text_column else []
-        queries = found_columns(columns, _QUERIES)
+        queries = columns.found(_QUERIES)
         if request.text_pair_column:
             positives = [columns.require(request.text_pair_column, "--text_pair_column")]
+        elif columns.source.is_positional and not asked and len(columns.names) > 1:
+            return list(columns.names[:2])
         else:
-            positives = [name for name in found_columns(columns, _POSITIVES) if name not in asked]
+            positives = [x for x in columns.found(_POSITIVES) + self._passage_columns(columns, "pos") if x not in asked]
         if positives:
-            usual = asked + queries + found_columns(columns, [first for first, _ in _PAIRS])
+            usual = asked + queries + columns.found([first for first, _ in _PAIRS])
             others = [positives[0], *self._negative_columns(columns, positives[:1])]
-            return [next((x for x in usual if asked or x not in others), None) or columns.text(others), positives[0]]
-        pairs = [found_columns(columns, pair) for pair in _PAIRS]
-        pairs += [[query, answer] for query in queries for answer in found_columns(columns, _ANSWERS)]
+            anchor = next((x for x in usual if asked or x not in others), None)
+            return [anchor or columns.only_text(others), positives[0]]
+        pairs = [columns.found(pair) for pair in _PAIRS]
+        pairs += [[query, answer] for query in queries for answer in columns.found(_ANSWERS)]
+        pairs += map(columns.found, MORE_PAIRS * self.is_strict)
         return next((pair for pair in pairs if len(pair) == 2 and asked in ([], pair[:1])), [])
 
-    def _negative_columns(self, columns: Columns, taken: Sequence[str]) -> list[str]:
-        if not (asked := self._negative_column):
-            return [name for name in columns.names if _NEGATIVE.fullmatch(folded(name)) and name not in taken]
-        names = [asked] if columns.find(asked) else [name.strip() for name in asked.split(",")]
-        if self.request.trained_on and not found_columns(columns, names):  # validation pairs may have none
+    def _passage_columns(self, columns: ColumnReader, role: str) -> list[str]:
+        matches = ((name, _PASSAGES.fullmatch(folded(name))) for name in columns.names if self.is_strict)
+        return [name for name, match in matches if match and match[1] == role]
+
+    def _negative_columns(self, columns: ColumnReader, taken: Sequence[str]) -> list[str]:
+        if not (asked := self.flags.negative_column):
+            named = [name for name in columns.names if _NEGATIVE.fullmatch(folded(name))]
+            if columns.source.is_positional:
+                named = [x for x in columns.names[2:] if columns.kind(x) in (Kind.PROSE, Kind.LIST, Kind.NAME)]
+            found = named + self._passage_columns(columns, "neg")
+            return [name for name in found if name not in taken and name != self.request.label_column]
+        names = [asked] if columns.found([asked]) else [name.strip() for name in asked.split(",")]
+        if self.request.trained_on and not columns.found(names):  # validation pairs may have none
             return []
         return [columns.require(name, "--negative_column") for name in names]
 
-    def _document_column(self, columns: Columns) -> str:
-        try:
-            column = columns.text()
-        except UsageError as error:
-            raise UsageError(f"{error}. For pairs, name the second text too, by --text_pair_column") from None
-        if len(columns.names) > 1 and not self.request.trained_on:
-            logger.info(
-                f"{columns.file} has no pair of columns with usual names, so the model learns from crops of "
-                f"{column!r} alone; for pairs, give --text_pair_column"
+    def _document_column(self, columns: ColumnReader) -> str:
+        if not columns.source.is_plain_text:
+            # A passage of BEIR's corpus is its title and its text.
+            is_passage = {"_id", "title", "text"} <= set(columns.names) and not self.request.text_column
+            self._has_title = self.is_strict and is_passage
+            return columns.only_text()
+        lines = [text for value in columns.values("text") for text in str(value).split("\n") if text.strip()]
+        is_tabular = 10 * sum("\t" in line.strip() for line in lines) > 9 * len(lines)
+        if self.is_strict and is_tabular and self.flags.documents == LabelledFlags.documents:
+            raise UsageError(
+                f"{columns.file} has tabs between the texts of a line; name its columns, as in --columns "
+                "anchor,positive, or give --documents line if it is raw text"
             )
-        return column
+        return "text"
 
     def _items_of_file(self, rows: Iterable[Row]) -> Iterator[Item]:
+        count, blank, without_negative, without_positive = len(self._texts), [], [], []
+        is_table = not self._columns.source.is_plain_text
         for row in rows:
-            cells, count = row.cells, len(self._texts)
-            labels = tuple(self._named(label) or label for label in joined_texts(cells[count:]))
-            (first,), others = joined_texts(cells[:1]), [_listed(cell) for cell in cells[1:count]]
-            if any(map(self.is_ignored, labels)):
-                yield Item(row.place, (), labels)
+            labels = tuple(self._named(label) or label for label in joined_texts(row.cells[count + self._has_title :]))
+            first = " ".join(self._passages(row, 0))
+            others = [self._passages(row, column) for column in range(1, count)]
+            if self.is_skipped(item := Item(row.place, (first,), labels)):
+                yield item
             elif not (first.strip() or any(others)):
-                self._blank += [row.place] * self._is_table
+                blank += [row.place] * is_table
             elif not others:
-                yield Item(row.place, (first,))
+                title = joined_texts(row.cells[1:2]) * self._has_title
+                yield Item(row.place, (" ".join(filter(None, (*title, first))),))
+            elif first.strip() and row.originals[1] == [] and _PASSAGES.fullmatch(folded(self._texts[1])):
+                without_positive.append(row.place)  # DPR's files have many
             elif not (first.strip() and others[0]):
                 empty = self._texts[bool(first.strip())]
                 raise UsageError(f"{row.place}: the text in {empty!r} is empty; fill it in, or remove the row")
+            elif self.is_strict and "" in labels:
+                raise UsageError(f"{row.place}: the pair has no label, as others have; give it one, or remove it")
             else:
                 negatives = [text for texts in others[1:] for text in texts]
-                self._without_negative += [row.place] * (count > 2 and not negatives)
+                without_negative += [row.place] * (count > 2 and not negatives)
                 yield from (Item(row.place, (first, positive, *negatives), labels) for positive in others[0])
+        self.skipped += without_positive
+        notes = {
+            "are skipped, being without text": blank,
+            "are skipped, being without a positive": without_positive,
+            "have no negative, and count as pairs": without_negative,
+        }
+        for note, places in ((note, places) for note, places in notes.items() if places):
+            logger.info(f"{len(places):,} row(s) {note}; the first is {places[0]}")
 
-
-def _listed(cell: str | list[str]) -> list[str]:
-    """A cell may hold several positives or negatives, in a list that a CSV file spells out."""
-    if isinstance(cell, str):
-        written = written_list(cell) if cell.startswith(("['", '["', "[]")) else None
-        cell = [cell] if written is None else written
-    return [text for text in cell if text]
-
-
-def read_pairs(flags: LabelledFlags) -> LabelledData:
-    """Read and check the rows, and hold some out if there are none to validate on. The items keep no labels."""
-    if flags.label_names:
-        raise UsageError("--label_names names classes, but --task embedding learns none; drop it")
-    data = read_splits(flags, PairReader(flags))
-    for items in (data.training, data.validation):
-        _check_labels(items, is_deliberate=bool(flags.text_pair_column))
-    training, validation = ([replace(x, labels=()) for x in items] for items in (data.training, data.validation))
-    _warn_if_swapped(training, data.text_columns)
-    if not validation:
-        if len({item.texts for item in training}) <= _FEWEST_HELD_OUT:
-            raise UsageError(f"{flags.dataset} has too few different rows to hold some out; give --validation_dataset")
-        training, validation = _held_out(training, flags.validation_fraction)
-    return replace(data, training=training, validation=validation)
-
-
-def _held_out(items: list[Item], fraction: float) -> tuple[list[Item], list[Item]]:
-    """Copies of a row count once, so that the rows held out are one another's negatives."""
-    distinct = list({item.texts: item for item in reversed(items)}.values())[::-1]
-    _, held = hold_out(distinct, max(fraction, _FEWEST_HELD_OUT / len(distinct)), by_label=False)
-    texts = {item.texts for item in held}
-    return [item for item in items if item.texts not in texts], held
-
-
-def _check_labels(items: Sequence[Item], is_deliberate: bool) -> None:
-    """Labelled pairs, as in entailment or similarity data, mostly don't match."""
-    found = tallies(items)
-    if len(found) < 2:
-        return
-    cause = (
-        f"{list(found.values())[1].place}: the pairs have different labels ({listed_columns(sorted(found)[:5])}"
-        f"{' and more' * (len(found) > 5)}), yet each counts as a match; skip the others with --ignore_label A,B"
-    )
-    if not is_deliberate:
-        raise UsageError(f"{cause}, or take them all by naming their --text_pair_column")
-    logger.warning(cause)
-
-
-def _warn_if_swapped(items: Sequence[Item], columns: Sequence[str]) -> None:
-    ratios = [len(item.texts[0]) / len(item.texts[1]) for item in items if len(item.texts) > 1]
-    if len(columns) > 1 and (ratio := median(ratios or [0])) >= _SWAPPED_RATIO:
-        logger.warning(
-            f"The anchors in {columns[0]!r} are about {ratio:.0f} times as long as their positives in {columns[1]!r}. "
-            "A query usually comes first; if the columns are swapped, give --text_column and --text_pair_column"
+    def _passages(self, row: Row, column: int) -> list[str]:
+        """A cell may hold several texts, or objects with a title and a text. A CSV file spells those out."""
+        cell, original = row.cells[column], row.originals[column]
+        if self.is_strict and isinstance(cell, str) and column and cell.startswith(("[{", "{'", '{"')):
+            original = written_value(cell)
+            original = original if "text" in str(original) else cell
+        if is_nested(original):
+            passages = original if isinstance(original, list) else [original]
+            return [text for passage in passages if (text := _passage(passage, row.place))]
+        if isinstance(cell, str):
+            written = written_list(cell) if column and cell.startswith(("['", '["', "[]")) else None
+            cell = [cell] if written is None else written
+        return (
+            [text for text in cell if text and not (self.is_strict and column and text in _NO_TEXT)] if column else cell
         )
+
+    def _matches(self, items: list[Item]) -> list[Item]:
+        """Labelled pairs, as in entailment or similarity data, mostly don't match."""
+        found = tallies(items)
+        # With --ignore_label 1, a user says that 0 marks the matches, as it does in GLUE's RTE.
+        if self._is_judged and found and (len(found) > 1 or not self.is_ignored("1")):
+            matches, unused = with_judged_negatives(items)
+            self.skipped += unused
+            return matches
+        if len(found) > 1 and (self.is_strict or not self.flags.text_pair_column):
+            raise UsageError(
+                f"{list(found.values())[1].place}: the pairs have different labels ({listed_columns(sorted(found)[:5])}"
+                f"{' and more' * (len(found) > 5)}), yet each would count as a match; skip the others with "
+                "--ignore_label A,B, or give --ignore_columns the labels' column if all pairs match"
+            )
+        return [replace(item, labels=()) for item in items]
+
+
+def _passage(value: Any, place: str) -> str:
+    if isinstance(value, dict):
+        named = {folded(key): part for key, part in value.items()}
+        text: Any = next((named[key] for key in ("text", "passage text", "passage", "contents") if key in named), [])
+        parts = [named.get("title"), text]
+    else:
+        parts = [value]
+    if any(isinstance(part, list | dict) for part in parts):
+        raise UsageError(f"{place}: {str(value)[:60]} is no passage; write a text, or an object with a `text`")
+    return " ".join(filter(None, (nested_cell(part, place) for part in parts)))

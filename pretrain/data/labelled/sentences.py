@@ -3,13 +3,16 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
+from typing import Any
 
 from loguru import logger
 
 from pretrain.data.labelled.cells import whole_number, written_list
-from pretrain.data.labelled.columns import TAG_COLUMNS, WORD_COLUMNS, UsualColumns, found_columns
+from pretrain.data.labelled.classes import IF_A_CLASS, ClassReader, refuse_twins
+from pretrain.data.labelled.column_kinds import Kind
+from pretrain.data.labelled.columns import TAG_COLUMNS, WORD_COLUMNS, ColumnReader, UsualColumns
 from pretrain.data.labelled.conll import ConllLayout, DetectedLayout, is_conll_as_tsv
-from pretrain.data.labelled.items import Item, ItemReader, Tally
+from pretrain.data.labelled.items import Item, Tally
 from pretrain.data.labelled.spans import Span, holds_spans, read_spans, span_tags
 from pretrain.data.labelled.tags import looks_like_entity_tag
 from pretrain.data.labelled.words import split_words
@@ -22,37 +25,60 @@ _SENTENCE_COLUMNS = ("sentence_id", "sent_id", "sentence #", "sentence_idx", "se
 _WRITTEN_WORDS = re.compile(r"""\[\s*['"]""")
 
 
-class SentenceReader(ItemReader):
+class SentenceReader(ClassReader):
     usual_columns = UsualColumns(
-        ("tags", "ner_tags", "labels", "label", "ner"), texts=("tokens", "words"), pairs=(), rarer_labels=_SPAN_COLUMNS
+        ("tags", "ner_tags", "labels", "label", "ner"),
+        rarer_labels=_SPAN_COLUMNS,
+        label_kinds=(Kind.NAME, Kind.PROSE, Kind.LIST),
+        texts=("tokens", "words"),
+        takes_pairs=False,
+        label_noun="tags",
     )
+    has_pairs = False
     _has_warned_of_widening = False
 
-    def review_labels(self, labels: Mapping[str, Tally]) -> None:
-        if all(whole_number(tag) is not None for tag in labels):
+    def record(self, item: Item) -> dict[str, Any]:
+        return {"tokens": list(item.texts), "labels": list(item.labels)}
+
+    def _review(self, labels: Mapping[str, Tally]) -> None:
+        numbers = sum(tally.count for tag, tally in labels.items() if whole_number(tag) is not None)
+        if 2 * numbers > sum(tally.count for tally in labels.values()):
             raise UsageError(
                 f"{next(iter(labels.values())).place}: the tags are numbers, which don't say where an entity starts "
                 "or which words are outside one; name them in order, as in --label_names O,B-LOC,I-LOC"
             )
+        if self.keeps_all:
+            return
         strays = [tag for tag in labels if not looks_like_entity_tag(tag)]
         if strays and {"O"} < labels.keys() - set(strays):
-            logger.warning(
-                f"{labels[strays[0]].place}: the tag {strays[0]!r} has no mark such as B-, though others have; if that "
-                "line is a title or a typo, mend it"
+            raise UsageError(
+                f"{labels[strays[0]].place}: the tag {strays[0]!r} has no mark such as B-, though others have; mend "
+                f"that line, {IF_A_CLASS}"
             )
+        # Some sets of part-of-speech tags tell `n` from `N`.
+        refuse_twins({tag: tally for tag, tally in labels.items() if not strays})
+        for tag in (tag for tag in labels if tag in ("nan", "NaN", "None", "null")):
+            raise UsageError(f"{labels[tag].place}: {tag!r} is no tag; give the token one, {IF_A_CLASS}")
+
+    def _reading_options(self) -> dict[str, Any]:
+        return super()._reading_options() | {"is_plain_text": self._is_plain_text, "by_line": True}
 
     def _is_plain_text(self, start: str) -> bool:
-        return not self.is_version_1 and is_conll_as_tsv(start, self.request.is_labelled, self._known_labels)
+        is_named = bool(self.flags.columns)
+        return not (self.is_version_1 or is_named) and is_conll_as_tsv(
+            start, self.request.is_labelled, self._known_labels
+        )
 
-    def _choose(self, columns: Columns) -> list[str]:
+    def _choose(self, reader: ColumnReader) -> list[str]:
+        columns = reader.source
         if self.request.text_pair_column:
             raise UsageError("--text_pair_column is for classification, but this task tags words; drop it")
         self._layout = self._conll_layout(columns) if columns.is_plain_text else None
-        by_word = [] if columns.is_plain_text or self.is_version_1 else self._columns_of_words(columns)
+        by_word = [] if columns.is_plain_text or self.is_version_1 else self._columns_of_words(reader)
         self._has_word_rows = bool(by_word)
-        chosen = list(columns.names) if self._layout else by_word or super()._choose(columns)
+        chosen = list(columns.names) if self._layout else by_word or super()._choose(reader)
         sampled = [row.get(chosen[-1]) for row in columns.sample] if self.request.is_labelled else []
-        is_named_for_spans = chosen[-1] in found_columns(columns, _SPAN_COLUMNS)
+        is_named_for_spans = chosen[-1] in reader.found(_SPAN_COLUMNS)
         self._has_spans = not self.is_version_1 and (is_named_for_spans or any(map(holds_spans, sampled)))
         self._has_tag_lists = any(sampled) and not self._has_spans
         return chosen
@@ -71,17 +97,17 @@ class SentenceReader(ItemReader):
             logger.info(f"{columns.file}: words from field {layout.word_field + 1}, tags from {layout.tag_field + 1}")
         return layout
 
-    def _columns_of_words(self, columns: Columns) -> list[str]:
+    def _columns_of_words(self, columns: ColumnReader) -> list[str]:
         """For a table with a word on each row, return its columns: the word's, the sentence's if any, and the tag's."""
         request = self.request
-        word = found_columns(columns, [request.text_column] if request.text_column else WORD_COLUMNS)[:1]
-        tag = found_columns(columns, [request.label_column] if request.label_column else TAG_COLUMNS)[:1]
-        cells = [row.get(name) or "" for row in columns.sample for name in word + tag]
+        word = columns.found([request.text_column] if request.text_column else WORD_COLUMNS)[:1]
+        tag = columns.found([request.label_column] if request.label_column else TAG_COLUMNS)[:1]
+        cells = [str(x) if isinstance(x, int) else x or "" for name in word + tag for x in columns.values(name)]
         if not (word and tag and any(cells)) or not all(isinstance(cell, str) for cell in cells):
             return []
         if 10 * sum(len(cell.split()) > 1 or written_list(cell) is not None for cell in cells) > len(cells):
             return []
-        sentence = [name for name in found_columns(columns, _SENTENCE_COLUMNS) if name not in word][:1]
+        sentence = [name for name in columns.found(_SENTENCE_COLUMNS) if name not in word][:1]
         self._class_names = ()
         return word + sentence + tag
 
@@ -117,7 +143,7 @@ class SentenceReader(ItemReader):
 
     def _item_of_spans(self, text: str, spans: list[Span], place: str) -> Item:
         words, offsets = split_words(text)
-        tags, is_widened = span_tags(spans, text, offsets, place)
+        tags, is_widened = span_tags(spans, text, offsets, place, self.is_strict)
         if is_widened and not self._has_warned_of_widening:
             self._has_warned_of_widening = True
             logger.warning(f"{place}: a span starts or ends inside a word; such spans are widened to whole words")

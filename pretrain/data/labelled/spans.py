@@ -53,7 +53,9 @@ def _span(entry: Any, place: str) -> Span:
     )
 
 
-def span_tags(spans: list[Span], text: str, offsets: list[tuple[int, int]], place: str) -> tuple[list[str], bool]:
+def span_tags(
+    spans: list[Span], text: str, offsets: list[tuple[int, int]], place: str, is_strict: bool = True
+) -> tuple[list[str], bool]:
     """Tag the words at `offsets`, and tell whether a span had to be widened to whole words."""
     starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
     tags, is_widened = ["O"] * len(offsets), False
@@ -66,6 +68,11 @@ def span_tags(spans: list[Span], text: str, offsets: list[tuple[int, int]], plac
             raise UsageError(f"{name} marks {text[start:end]!r}, not its text {quoted!r}; count offsets in characters")
         if set(tags[first:after]) != {"O"}:
             raise UsageError(f"{name} shares a word with another, but a word takes one tag; remove one of them")
+        if is_strict and not quoted and after - first > 1 and starts[first] < start and end < ends[after - 1]:
+            raise UsageError(
+                f"{name} marks {text[start:end]!r}, which cuts two words, as if its offsets were shifted; count them "
+                "in characters of the text as it is saved"
+            )
         tags[first:after] = [f"B-{label}"] + [f"I-{label}"] * (after - first - 1)
         is_widened |= starts[first] < start or end < ends[after - 1]
     return tags, is_widened

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pretrain import files
-from pretrain.data.labelled.cells import decimal_marks, number
 from pretrain.data.labelled.columns import ColumnRequest
-from pretrain.data.labelled.items import Item
+from pretrain.data.labelled.items import Item, refuse_total
+from pretrain.data.labelled.scores import ScoreReader
 from pretrain.data.sources import open_for_evaluation
 from pretrain.errors import UsageError
 from pretrain.inference.evaluation.base import EvaluateFlags, Evaluation
@@ -27,8 +27,6 @@ class Similarity(Evaluation):
 
     def __init__(self, flags: EvaluateFlags) -> None:
         super().__init__(flags)
-        from pretrain.tasks.regression import ScoreReader
-
         reader = ScoreReader(ColumnRequest(True, flags.text_column, flags.text_pair_column, flags.label_column))
         self._pairs = [item for item in reader.items(open_for_evaluation(flags)) if any(item.texts) or item.labels]
         for pair in self._pairs:
@@ -38,8 +36,8 @@ class Similarity(Evaluation):
                 )
             if not all(pair.texts):
                 raise UsageError(f"{pair.place}: a text of the pair is missing; mend the row")
-        marks = decimal_marks({pair.labels[0] for pair in self._pairs})
-        self._scores = [_score(pair, marks) for pair in self._pairs]
+        refuse_total(self._pairs)
+        self._scores = reader.scores(self._pairs)
         if len(set(self._scores)) < 2:
             cause = f"every score is {self._scores[0]:g}" if self._scores else "it holds no pairs"
             raise UsageError(f"{flags.dataset} has nothing to rank: {cause}; give pairs with different scores")
@@ -66,15 +64,6 @@ class Similarity(Evaluation):
         # A model that gives every pair the same cosine ranks nothing.
         spearman = float(spearmanr(cosines, self._scores).statistic) if len(set(cosines)) > 1 else 0.0
         return {"spearman": spearman, "pairs": len(cosines)}
-
-
-def _score(pair: Item, marks: set[str]) -> float:
-    try:
-        return number(pair.labels[0], marks)
-    except ValueError as error:
-        raise UsageError(
-            f"{pair.place}: the score {pair.labels[0][:40]!r} {error}; write it like 4.5, or give --label_column"
-        ) from None
 
 
 EVALUATION = Similarity

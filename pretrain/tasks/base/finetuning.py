@@ -24,9 +24,10 @@ from pretrain.config.batch import BatchPlan
 from pretrain.config.finetune_flags import FinetuneFlags, LabelledFlags, default_lr
 from pretrain.config.flags import ModelFlags
 from pretrain.config.paths import absolute_if_local
-from pretrain.data.labelled.dataset import LabelledData, identity_of, new_reader, read_labelled, require_known
+from pretrain.data.labelled.classes import ClassReader, require_known
+from pretrain.data.labelled.dataset import identity_of, read_labelled
 from pretrain.data.labelled.examples import EpochLoader, Examples, TextEncoder
-from pretrain.data.labelled.items import Item, ItemReader
+from pretrain.data.labelled.items import Item, ItemReader, LabelledData
 from pretrain.data.reading.text_column import listed_columns
 from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
@@ -55,7 +56,7 @@ LogitsOf = Callable[[Sequence[Item]], Tensor]
 class Finetuning(Task):
     auto_class = "AutoModelForSequenceClassification"
     load_best_model_at_end = True
-    reader: ClassVar[type[ItemReader]] = ItemReader
+    reader: ClassVar[type[ItemReader]] = ClassReader
     encoder: ClassVar[type[TextEncoder]] = TextEncoder
     module: ClassVar[type[Classifier]] = SequenceClassifier
     predictor: ClassVar[type[TaskPredictor]] = LogitsPredictor
@@ -87,7 +88,7 @@ class Finetuning(Task):
 
     @classmethod
     def read(cls, flags: LabelledFlags, is_version_1: bool = False) -> LabelledData:
-        return read_labelled(flags, new_reader(flags, cls.reader, is_version_1))
+        return read_labelled(cls.reader.for_finetuning(flags, is_version_1))
 
     @classmethod
     def check_model(cls, stored: StoredModel, flags: FinetuneFlags, given: Mapping[str, Any]) -> None:

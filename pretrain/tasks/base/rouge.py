@@ -4,6 +4,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from operator import itemgetter
 from statistics import fmean
 
 import regex
@@ -14,6 +15,7 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar
 _WORD = regex.compile(rf"(?=[\p{{L}}\p{{N}}]){_UNSPACED}\p{{M}}*|(?:(?!{_UNSPACED})[\p{{L}}\p{{N}}]\p{{M}}*)+")
 
 NGrams = Counter[tuple[str, ...]]
+References = str | Sequence[str]  # of one document
 
 
 def words(text: str) -> list[str]:
@@ -41,16 +43,25 @@ def _stemmer() -> Callable[[str], str]:
     return lru_cache(2**18)(lambda word: "".join(tokenizer.tokenize(word)) if word.isascii() else word)
 
 
-def rouge_scores(references: Sequence[str], summaries: Sequence[str]) -> dict[str, float]:
-    """Return the mean over the documents of each F-measure."""
+def rouge_scores(references: Sequence[References], summaries: Sequence[str]) -> dict[str, float]:
+    """Return the mean over the documents of each F-measure, which is the best over a document's references."""
     from rouge_score.rouge_scorer import RougeScorer
 
     scorer = RougeScorer(ROUGES, tokenizer=StemmingTokenizer())
-    scores = [scorer.score(*pair) for pair in zip(references, summaries, strict=True)]
+    scores = [scorer.score_multi(_listed(own), summary) for own, summary in zip(references, summaries, strict=True)]
     return {name: fmean(score[name].fmeasure for score in scores) for name in ROUGES}
 
 
-def greedy_oracle(sentences: Sequence[str], summary: str, most: int) -> list[int]:
+def greedy_oracle(sentences: Sequence[str], references: References, most: int) -> list[int]:
+    """Return the extract of the reference that the sentences match best."""
+    return max((_greedy_extract(sentences, summary, most) for summary in _listed(references)), key=itemgetter(0))[1]
+
+
+def _listed(references: References) -> Sequence[str]:
+    return [references] if isinstance(references, str) else references
+
+
+def _greedy_extract(sentences: Sequence[str], summary: str, most: int) -> tuple[float, list[int]]:
     """Add the sentence that most raises ROUGE-1 plus ROUGE-2, while one does (Nallapati et al., 2017)."""
     tokens = map(StemmingTokenizer.tokenize, (summary, *sentences))
     wanted, *offered = ((ngrams(x, 1), ngrams(x, 2)) for x in tokens)
@@ -68,7 +79,7 @@ def greedy_oracle(sentences: Sequence[str], summary: str, most: int) -> list[int
             break
         best, held = scores[number], tuple(x + more for x, more in zip(held, offered[number], strict=True))
         chosen.append(number)
-    return sorted(chosen)
+    return best, sorted(chosen)
 
 
 def _f_measure(found: NGrams, wanted: NGrams) -> float:

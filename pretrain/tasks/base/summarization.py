@@ -5,10 +5,9 @@ from functools import cached_property
 from statistics import median_high
 from typing import Any, ClassVar
 
-from pretrain.config.finetune_flags import FinetuneFlags, LabelledFlags
-from pretrain.data.labelled.dataset import LabelledData
+from pretrain.config.finetune_flags import FinetuneFlags
 from pretrain.data.labelled.items import Item
-from pretrain.data.labelled.summaries import SummaryReader, joined, read_summaries, split_sentences
+from pretrain.data.labelled.summaries import SummaryReader, joined, split_sentences
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
 from pretrain.tasks.base.finetuning import Finetuning, LogitsOf
@@ -25,10 +24,6 @@ class Summarization(Finetuning):
     def __init__(self, flags: FinetuneFlags, given: Mapping[str, Any], resumed: RunDirectory | None) -> None:
         self._flags = flags
         super().__init__(flags, given, resumed)
-
-    @classmethod
-    def read(cls, flags: LabelledFlags, is_version_1: bool = False) -> LabelledData:
-        return read_summaries(flags)
 
     @classmethod
     def recognises(cls, config: Any) -> bool:
@@ -50,7 +45,7 @@ class Summarization(Finetuning):
         return self._rouge(summaries) | {"baselines": self._baselines}
 
     def _rouge(self, summaries: Sequence[str]) -> dict[str, Any]:
-        return rouge_scores([item.labels[0] for item in self._data.validation], summaries)
+        return rouge_scores([item.labels for item in self._data.validation], summaries)
 
     def _baseline_summaries(self) -> dict[str, list[str]]:
         count = self._inputs["summary_sentences"]

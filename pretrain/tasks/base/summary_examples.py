@@ -83,7 +83,7 @@ class SummaryEncoder(TextEncoder):
             )
 
     def encode(self, items: Sequence[Item], targets: np.ndarray | None = None) -> Examples:
-        """The targets are the items' own summaries."""
+        """The targets are the items' own summaries: of several references, the first."""
         texts, _ = self._sequences([replace(item, texts=(item.raw_text or "",)) for item in items])
         summaries = list(self._summaries(items))
         sequences = [[*text, self._start_id, *summary[:-1]] for text, summary in zip(texts, summaries, strict=True)]
@@ -94,7 +94,7 @@ class SummaryEncoder(TextEncoder):
         """A summary that is cut has no end token, so that the model doesn't learn to stop in mid-sentence."""
         for first in range(0, len(items), _DOCUMENTS_AT_ONCE):
             part = items[first : first + _DOCUMENTS_AT_ONCE]
-            texts = ["".join(item.labels) for item in part]
+            texts = ["".join(item.labels[:1]) for item in part]
             encoded = self._bare_ids(texts, self._max_summary_length, split_special_tokens=True)
             for item, ids in zip(part, encoded, strict=True):
                 if len(ids) > self._max_summary_length:
