@@ -167,8 +167,8 @@ class ColumnReader:
         firsts = [first for first, second in PAIRS if folded(second) == folded(used[0])]
         if firsts and not (self._request.text_column or self._request.ignore_columns):
             raise UsageError(
-                f"{self.file}: {used[0]!r} is the second text of a pair, but there is no {firsts[0]!r}; add it, or give "
-                f"--text_column {shlex.quote(used[0])}"
+                f"{self.file}: {used[0]!r} is the second text of a pair, but there is no {firsts[0]!r}; add it, or "
+                f"give --text_column {shlex.quote(used[0])}"
             )
         for name in filter(self._is_own_value, used):
             raise UsageError(
