@@ -37,12 +37,13 @@ def test_a_tagger_learns_on_windows(tagger):
     assert sum(scores["support"] for scores in tagger["labels"].values()) == 30
 
 
-def test_an_earlier_epoch_is_kept_when_the_last_is_worse(encoder, settings, data, tmp_path):
-    wrong = (data / "test.csv").read_text("utf-8").replace("animal", "?").replace("città", "animal")
-    (tmp_path / "wrong.csv").write_text(wrong.replace("=food", "città").replace("?", "=food"), "utf-8")
-    flags = settings(epochs=6, validation_dataset=tmp_path / "wrong.csv", checkpoint_every=7, keep_checkpoints=0)
-    result = finetune(encoder(), **flags, checkpoint_dir=tmp_path)
-    assert result["step"] < 42
+def test_an_earlier_epoch_is_kept_when_the_last_is_worse(encoder, settings, tmp_path):
+    flags = settings(epochs=8, lr=1e-2, log_every=1, checkpoint_every=7, keep_checkpoints=0)
+    flags |= {"checkpoint_dir": tmp_path, "run_name": "run"}
+    with stopping_at(flags, 42), pytest.raises(RunStopped):
+        finetune(encoder(), **flags)
+    result = finetune(load_checkpoint_dir=tmp_path / "run", lr=0.5)
+    assert 0 < result["step"] <= 42 and result["f1"] > jobs.column(result["run"], "val_f1")[-1]
     export(result["run"], output=str(tmp_path / "exported"), step=result["step"])
     torch.testing.assert_close(jobs.weights(tmp_path / "exported"), jobs.weights(result["run"]), atol=0, rtol=0)
 
