@@ -153,6 +153,7 @@ class Lock:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptor: int | None = None
+        self.is_supported = True  # where the file system has no locks, acquiring one always succeeds
 
     def acquire(self, seconds: float) -> bool:
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -185,8 +186,7 @@ class Lock:
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            if mode == fcntl.LOCK_EX:
-                logger.warning(f"The file system of {self._path.parent} has no locks; keep other jobs away from it")
+            self.is_supported = False
         return True
 
 
@@ -198,6 +198,8 @@ def holding(path: Path, task: str) -> Iterator[None]:
     if not lock.acquire(1):
         logger.info(f"Waiting for another process that is {task}")
         lock.acquire(math.inf)
+    if not lock.is_supported:
+        logger.warning(f"The file system of {path.parent} has no locks, so this job may fail if another is {task} too")
     try:
         yield
     finally:

@@ -67,6 +67,7 @@ class RunDirectory:
         """With a `url`, the `path` is a local copy of that run, and may lack its large files."""
         self.path, self.url, self.name = path, url, url or str(path)
         self._lock = Lock(path / layout.LOCK)
+        self._lease: lease.Lease | None = None
 
     @property
     def exists(self) -> bool:
@@ -113,7 +114,7 @@ class RunDirectory:
         draft = RunDirectory(files.partial_beside(self.path))
         draft.path.mkdir(parents=True)
         try:
-            draft.lock()
+            draft._lock.acquire(0)
             yield draft
             files.sync_tree(draft.path)
             try:
@@ -124,6 +125,7 @@ class RunDirectory:
             self._lock = draft._lock
         finally:
             shutil.rmtree(draft.path, ignore_errors=True)
+        self._lease_without_locks()
         files.clear_leftovers(self.path.parent, self.path.name)
         files.sync(self.path.parent)
 
@@ -135,8 +137,19 @@ class RunDirectory:
                 f"The run {self.path} is in use by another job; wait for that to end, or stop it by making a "
                 "file named STOP in the run"
             )
+        self._lease_without_locks()
+
+    def _lease_without_locks(self) -> None:
+        """Lustre and NFS are often mounted without locks. A run in a bucket has its lease there."""
+        if not (self._lock.is_supported or self.url):
+            taken = lease.Lease(f"file://{self.path}", "The run")
+            taken.acquire()
+            self._lease = taken
 
     def unlock(self) -> None:
+        if self._lease:
+            self._lease.release(leaves_a_run=True)
+            self._lease = None
         self._lock.release()
 
     def state(self) -> str:

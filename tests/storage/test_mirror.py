@@ -1,5 +1,6 @@
 """A run in a bucket outlives its machine, an outage and a rival."""
 
+import errno
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from pretrain.checkpoint import checkpoints, mirror, uploader
 from pretrain.checkpoint.local_copy import LocalCopy
 from pretrain.cli import main
 from pretrain.experiment import remote_layout
+from pretrain.experiment.directory import RunDirectory
 from pretrain.storage import cache_entries, lease
 from pretrain.storage.bucket import Bucket
 from pretrain.train import train
@@ -226,6 +229,20 @@ def test_a_second_job_is_refused_while_the_lease_is_renewed(url, server, monkeyp
         train(**tiny(url, **FLAGS))
     first.release(leaves_a_run=False)
     assert not server.files.find(url)
+
+
+def test_a_lease_guards_a_local_run_on_a_file_system_without_locks(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "_RENEW_SECONDS", 0.05)
+    monkeypatch.setattr(files.fcntl, "flock", Mock(side_effect=OSError(errno.ENOSYS, "Function not implemented")))
+    run, seen = tmp_path / "a run [1]", []
+
+    def start_another():
+        seen.extend([RunDirectory(run).state(), run_case({"load_checkpoint_dir": run})])
+
+    with before_steps({2: start_another}):
+        train(**tiny(tmp_path, run.name, num_iterations=2))
+    assert seen[0] == "running" and seen[1][0] == 2 and "in use by another job" in seen[1][1]
+    assert column(train(load_checkpoint_dir=run, num_iterations=3), "step")[-1] == 3
 
 
 def test_of_jobs_that_start_at_once_one_gets_the_lease(url, server):
