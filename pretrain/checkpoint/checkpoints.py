@@ -12,7 +12,7 @@ from loguru import logger
 
 from pretrain import files
 from pretrain.checkpoint.trainer_state import TrainerState
-from pretrain.errors import RunFailed
+from pretrain.errors import RunFailed, UsageError
 from pretrain.experiment import layout
 
 _MANIFEST, _STATE = layout.CHECKPOINT_MANIFEST, layout.TRAINER_STATE
@@ -127,6 +127,16 @@ def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
         except OSError as error:
             return f"{name} can't be read ({error.strerror})"
     return None
+
+
+def require_room(run: Path, weight_count: int) -> None:
+    """Refuse a disk that can't take even the weights and one moment, or all training until a save would be lost."""
+    disk = shutil.disk_usage(next(path for path in (run, *run.parents) if path.exists()))
+    if disk.total and disk.free < 8 * weight_count:  # some network file systems report no sizes
+        raise UsageError(
+            f"A checkpoint needs about {16 * weight_count / 1e9:,.2f} GB, but the disk of {run} has "
+            f"{disk.free / 1e9:,.2f} GB free; make room there, or train on another disk"
+        )
 
 
 def warn_if_disk_is_short(run: Path, weight_count: int, checkpoints: int) -> None:

@@ -17,6 +17,7 @@ from pretrain.checkpoint.mirror import Mirror
 from pretrain.checkpoint.saver import Saver
 from pretrain.checkpoint.trainer_state import TrainerState
 from pretrain.config.batch import BatchPlan
+from pretrain.config.deepspeed_keys import find
 from pretrain.config.flags import Flags, ScheduleFlags, TrainerFlags
 from pretrain.data.sampler import DataLoader
 from pretrain.distributed import consistency, gpus, hardware
@@ -113,6 +114,11 @@ class _Job:
         if resumed and self._mirror and resumed.flags.fork_from and resumed.point.state is None:
             raise UsageError(f"The fork {self._run.name} has lost its first checkpoint; fork anew under another name")
         source = self._parent(job.parent) if job.parent else resumed
+        if source and find(job.ds_template, "torch_autocast.lower_precision_safe_modules"):
+            raise UsageError(
+                f"{source.run.name}/{layout.DS_CONFIG} is refused as unsafe: its torch_autocast names modules, which "
+                "DeepSpeed would import. Find out who can write to the run, and restore the file or give --ds_config"
+            )
         setup = Setup(job, source, ctx)
         task = ctx.local_main_first(lambda: make_task(source.run if source else None))
         if job.parent and source and not ctx.on_main(checkpoints.folder_of(job.parent.path, source.point.step).exists):
@@ -121,6 +127,8 @@ class _Job:
         flags, metadata = setup.settle(task)
         engine, plan = setup.engine(task, flags, metadata)
         self._held.callback(engine.close)
+        share = engine.model.weight_count // (ctx.size if self._mirror else 1)  # a machine may keep only its ranks'
+        ctx.on_main(lambda: checkpoints.require_room(self._run.path, share))
         metadata = replace(metadata, split=plan)
         state, schedule = setup.state(metadata), _schedule(flags, metadata)
         loader = setup.loader(task, plan, state)
@@ -172,10 +180,8 @@ class _Job:
         if asked is not None:
             point = recovery.chosen(path, asked, ctx, remote)
         else:
-            is_slower = self._config.flags.lr < run.read_flags().lr
-            point = (is_slower and recovery.before_a_rise(path, ctx, remote)) or recovery.newest(
-                path, ctx, True, remote
-            )
+            lowest = recovery.before_a_rise(path, ctx, remote) if self._config.flags.lr < run.read_flags().lr else None
+            point = lowest or recovery.newest(path, ctx, True, remote)
         if point.state is None:
             raise UsageError(f"--fork_from {run.name} has no checkpoint from before it diverged; start a new run")
         for step, (_, why) in point.passed_over.items() if asked is None else ():

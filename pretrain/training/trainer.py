@@ -23,6 +23,7 @@ from pretrain.distributed.context import DistContext
 from pretrain.errors import RunDiverged
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
+from pretrain.model.language_model import LanguageModel
 from pretrain.tasks.base import EvalResult, Task
 from pretrain.training.advice import way_back
 from pretrain.training.next_steps import Examples
@@ -105,7 +106,8 @@ class Trainer:
     def _begin(self) -> None:
         """Score the first weights, with which the later ones are compared."""
         state, task = self.state, self.task
-        self._probe = None if task.load_best_model_at_end else Probe(task, self.max_seq_length)
+        is_pretraining = isinstance(self.engine.model, LanguageModel) and not task.load_best_model_at_end
+        self._probe = Probe(task, self.max_seq_length) if is_pretraining else None
         if state.step == 0 and task.eval_on_start:
             self._save_checkpoint()  # from here on the run needs no source model
         if state.step == 0 and (task.eval_on_start or task.load_best_model_at_end):
@@ -281,7 +283,7 @@ class Trainer:
 
     def _judge_finetuning(self, result: EvalResult) -> bool:
         """Note whether the run has diverged. Return whether its loss is falling while the start still scores best."""
-        state, loss = self.state, result.metrics["val_loss"]
+        state, loss = self.state, result.metrics.get("val_loss", math.nan)
         start = state.best_score if state.best_step == 0 else None
         state.has_lost_its_start = start is not None and result.score > start + result.leeway
         if state.has_lost_its_start:

@@ -75,6 +75,13 @@ def test_a_checkpoint_that_names_a_function_is_refused_by_every_reader(name, run
     train(load_checkpoint_dir=run / "global_step1")  # the message's remedy
 
 
+def test_a_stored_deepspeed_config_cannot_name_a_module_to_import(run):
+    section = {"torch_autocast": {"enabled": True, "lower_precision_safe_modules": ["this.Module"]}}
+    files.write_json(run / "ds_config.json", files.read_json(run / "ds_config.json") | section)
+    with pytest.raises(UsageError, match=r"ds_config\.json is refused as unsafe"):
+        train(load_checkpoint_dir=run, num_iterations=3)
+
+
 @pytest.mark.full
 def test_all_ranks_refuse_what_one_finds(run, tmp_path):
     plant(run / "global_step2" / OPTIMIZER_STATES, tmp_path / "ran")

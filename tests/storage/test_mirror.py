@@ -98,6 +98,19 @@ def test_a_blank_machine_goes_on_to_the_same_weights(url, server, undisturbed, t
     assert [point.value for point in curves] == pytest.approx(column(run, "loss"))
 
 
+@full
+def test_the_bucket_keeps_the_lowest_loss_and_a_blank_machine_goes_back_to_it(url, server, tmp_path, log):
+    (tmp_path / "corpus.txt").write_text("".join(f"one two three four five six seven {x}\n" for x in range(200)))
+    flags = FLAGS | {"dataset": tmp_path / "corpus.txt", "keep_checkpoints": 1, "eval_every": 0, "num_iterations": 28}
+    stopped(url, 20, **flags, lr=0.01)
+    train(**tiny(url, **flags, lr=0.1))
+    assert steps_in(url) == [20, 28]
+    wipe(url)
+    log.clear()
+    train(**tiny(url, **flags, lr=0.01))
+    assert "Resuming from step 20" in log and steps_in(url) == [28]
+
+
 def test_an_outage_costs_a_warning_and_a_bounded_disk(url, server, undisturbed, tmp_path, log):
     on_disk = []
 

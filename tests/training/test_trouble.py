@@ -182,3 +182,10 @@ def test_a_failed_write_of_the_model_is_a_plain_message_too(tmp_path):
     assert code == 1 and "best/" in message and faults.FILE_TOO_LARGE in message
     assert "for 2 steps" in (tmp_path / "run" / "best" / "README.md").read_text()
     assert checkpoints.kept_steps(tmp_path / "run") == [3]
+
+
+def test_a_disk_without_room_for_one_checkpoint_is_refused_before_training(tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    code, message = run_case(tiny(tmp_path))
+    assert code == 2 and "A checkpoint needs" in message and not (tmp_path / "run").exists()
