@@ -26,8 +26,13 @@ def main(
     batch_size: int = 8,
     model_size: str | None = None,
     tokenizer_name: str = "roberta-base",
+    cpu_time: bool = False,
 ) -> None:
-    """Train, and write the model to `output`, so that `pretrain evaluate` scores it as it scores ours."""
+    """Train, and write the model to `output`, so that `pretrain evaluate` scores it as it scores ours.
+
+    With `cpu_time` the minutes are the process's own, so that one thread loses none to other work on the machine.
+    """
+    clock = time.process_time if cpu_time else time.perf_counter
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name)
     lines = [line for line in Path(text).read_text("utf-8").split("\n") if line.strip()]
@@ -41,11 +46,11 @@ def main(
     curve: list[tuple[float, float]] = []
 
     def progress() -> float:
-        return (time.perf_counter() - began[0]) / (60 * minutes) if began else 0.0
+        return (clock() - began[0]) / (60 * minutes) if began else 0.0
 
     class Counting(transformers.Trainer):
         def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            began.append(time.perf_counter())
+            began.append(clock())
             seen.append(int(inputs["attention_mask"].sum()))
             return super().training_step(model, inputs, *args, **kwargs)
 
