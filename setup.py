@@ -8,7 +8,7 @@ TRACKERS = {
     "comet": ["comet_ml>=3.47"],
 }
 BUCKETS = {"s3": ["s3fs>=2025.3"], "gcs": ["gcsfs>=2025.3"], "azure": ["adlfs>=2024.12"]}
-BENCHMARKS = ["accelerate>=1.16", "sentence-transformers>=6.3"]
+BENCHMARKS = ["accelerate>=1.16"]
 TOOLS = [
     "build",
     "flask",
@@ -45,6 +45,7 @@ setup(
         "datasets>=5.2,<6",
         "backports.zstd>=1.0,<2; python_version < '3.14'",
         "chardet>=7.8,<8",
+        "detect-secrets>=1.5,<2",
         "fire>=0.7,<1",
         "fsspec>=2025.3",
         "loguru>=0.7,<1",
@@ -61,11 +62,13 @@ setup(
         "rouge-score>=0.1.2,<0.2",
         "safetensors>=0.8,<1",
         "scipy>=1.13,<2",
+        "sentence-transformers>=6.3,<7",
         "sentencepiece>=0.2,<1",
         "sentencex>=1.0,<2",
         "sh>=2.2,<3",
         "tensorboard>=2.18,<3",
         "tqdm>=4.66,<5",
+        "warcio>=1.8,<2",
         "xxhash>=3.5",
     ],
     extras_require={
@@ -75,6 +78,7 @@ setup(
             *TOOLS,
             *BENCHMARKS,
             *BUCKETS["s3"],
+            *BUCKETS["azure"],
             *(package for packages in TRACKERS.values() for package in packages),
         ],
     },

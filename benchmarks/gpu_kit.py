@@ -22,7 +22,7 @@ LARGEST_MIB = 56
 # Each goes in at the version that is installed here. The index has the first ones as source alone.
 BUILT = ["deepspeed", "rouge-score"]
 DOWNLOADED = [
-    *("backports.zstd", "chardet", "datasets", "fire", "loguru", "pytz", "sentencex", "sh"),
+    *("backports.zstd", "chardet", "datasets", "detect-secrets", "fire", "loguru", "pytz", "sentencex", "sh", "warcio"),
     *("hjson", "pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"),  # DeepSpeed's
     *("dill", "fsspec", "multiprocess"),  # those of datasets
     *("nltk", "termcolor"),  # rouge-score's and fire's
