@@ -33,7 +33,7 @@ from pretrain.config.levels import read_request
 from pretrain.distributed.context import DistContext, init_distributed
 from pretrain.distributed.launch_env import LaunchEnv
 from pretrain.model import compilation, hf_models
-from pretrain.model.attention import varlen
+from pretrain.model.kernels import GpuKernels
 from pretrain.model.language_model import LanguageModel
 from pretrain.model.packing import ForwardOptions
 from pretrain.model.sampled_loss import VocabularySampler
@@ -114,7 +114,6 @@ def one_meta_rank(recorder: Recorder) -> Iterator[DistContext]:
         stack.enter_context(patch.multiple(type(get_accelerator()), **accelerator))
         for name in ("all_reduce", "broadcast"):
             stack.enter_context(patch.object(torch.distributed, name))
-        stack.enter_context(patch.object(varlen, "applies", lambda *_: True))
         stack.enter_context(patch.object(compilation, "compiled", cache(recorder.compiled)))
         stack.enter_context(as_on_a_gpu(recorder))
         yield DistContext(0, 1, 0, 1, META)
@@ -124,13 +123,15 @@ def our_step(flags: Flags, ds_config: str, is_compiled: bool = False) -> list[Op
     recorder, model, batch = Recorder(), LanguageModel(new_model(flags)), full_batch(flags)
     sampler = flags.sampled_vocabulary and VocabularySampler.of(np.zeros(Tokenizer.size), flags.sampled_vocabulary)
     model.options = ForwardOptions(
-        sample=sampler.sample(0.5) if sampler else None, compiled=is_compiled, fast_kernel=True
+        sample=sampler.sample(0.5) if sampler else None,
+        compiler=compilation.Compiler() if is_compiled else None,
+        kernels=GpuKernels(has_varlen=True),
     )
     plan = BatchPlan(batch.num_tokens * flags.gradient_accumulation_steps, True, 1, flags.gradient_accumulation_steps)
     values: dict[str, Any] = {"lr": flags.lr, "dtype": "bf16", "torch_adam": True, "bucket": model.weight_count}
     config = deepspeed_file.filled_in(deepspeed_file.read_ds_config(ds_config), flags, plan, **values)
     with one_meta_rank(recorder) as ctx:
-        engine = Engine(model, config, ctx, flags.optimizer == "muon")
+        engine = Engine(model, config, ctx, model.matrices if flags.optimizer == "muon" else [])
         engine.load((name, torch.empty(shape, device=META)) for name, shape in model.shapes.items())
         for _ in range(WARM_UP_STEPS + 1):
             recorder.operations.clear()

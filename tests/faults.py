@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 
-from pretrain.backend import flat_gradients
+from pretrain.backend import flat_step
 from pretrain.checkpoint import saver
 from pretrain.model.language_model import LanguageModel
 from pretrain.training import auto_microbatch
@@ -108,5 +108,5 @@ def fp16_on_any_cpu():
 
 
 def deepspeeds_own_gradient_path():
-    """As on a GPU."""
-    return patch.object(flat_gradients, "applies", lambda engine: False)
+    """As with tensor parallelism."""
+    return patch.object(flat_step, "applies", lambda config: False)

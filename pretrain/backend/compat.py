@@ -134,6 +134,15 @@ def starting_an_engine() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def plain_zero_optimizer() -> Iterator[None]:
+    """bf16 with fp32 sums would get another optimizer class, which all-reduces its gradients and waits for the GPU."""
+    from deepspeed.runtime import engine
+
+    with replacing(engine, "BFLOAT16", engine.ZERO_OPTIMIZATION):
+        yield
+
+
 def patch_engine(engine: Any) -> None:
     # Its conversion scripts would be copied beside each checkpoint, and a full disk would fail on rank 0 alone.
     engine._copy_recovery_script = lambda path: None

@@ -2,17 +2,19 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from loguru import logger
 from torch import Tensor
 
-from pretrain.backend import compat, device_gradients, flat_gradients
+from pretrain.backend import compat, flat_step, parameter_groups
 from pretrain.backend.muon import Muon
 from pretrain.backend.shards import WEIGHT, SavedState, StateWriter, publish_masters, shards_of
 from pretrain.config.deepspeed_file import zero_stage
@@ -20,8 +22,11 @@ from pretrain.data.rng import splitmix64
 from pretrain.distributed.context import DistContext
 from pretrain.distributed.hardware import TORCH_TYPES
 from pretrain.distributed.stopwatch import Stopwatch
+from pretrain.distributed.transfers import Readout
+from pretrain.model.compilation import CompilerFailed
 from pretrain.model.packed_model import PackedModel
 
+T = TypeVar("T")
 _WEIGHTS_WORTH_COLLECTING = 10**7
 _SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -31,13 +36,17 @@ StepLosses = Callable[[Callable[..., Tensor], list[Any]], Iterator[Tensor]]
 
 @dataclass(frozen=True)
 class StepOutput:
-    """A step's tensors stay on their device until a row is logged."""
+    """A step's tensors stay on their device until they are needed."""
 
     loss: Tensor  # this rank's sum
-    grad_norm: Tensor | float
-    is_skipped: bool
-    is_scale_at_floor: bool
+    norm: Readout  # of the gradient; it is not finite in a step that was skipped
+    is_pending: bool  # the device decides on the skip, and asking would wait for it
+    has_lowest_scale: bool
     forward_seconds: float
+
+    @property
+    def is_skipped(self) -> bool:
+        return not math.isfinite(self.norm.value)
 
 
 class Engine:
@@ -46,12 +55,13 @@ class Engine:
         model: PackedModel,
         config: dict[str, Any],
         ctx: DistContext,
-        use_muon: bool = False,
+        by_muon: Collection[str] = (),
         timeout: timedelta | None = None,
     ) -> None:
         """The model's weights may be empty: `load` or `restore` must follow."""
         deepspeed = compat.import_deepspeed()
-        self.model, self.config, self._ctx = model, config, ctx
+        self.model, self.config, self._ctx, self._by_muon = model, config, ctx, set(by_muon)
+        is_flat = flat_step.applies(config)
         self._stopwatch = Stopwatch(ctx.device)
         self.dtype = next((name for name in ("bf16", "fp16") if config[name]["enabled"]), "fp32")
         with ExitStack() as restorers, compat.starting_an_engine():
@@ -60,30 +70,40 @@ class Engine:
             for parameter in model.parameters():
                 parameter.data = torch.empty_like(parameter, dtype=TORCH_TYPES[self.dtype])
             if zero_stage(config) == 3:
+                model.options = replace(model.options, is_partitioned=True)
                 deepspeed.comm.init_distributed()
                 deepspeed.zero.Init(module=model, config_dict_or_path=config)
                 compat.move_buffers(model.hf_model, ctx.device)
                 for parameter in model.external_parameters():
                     deepspeed.zero.register_external_parameter(model, parameter)
-            groups = _parameter_groups(model, use_muon)
+            bucket = flat_step.bucket_size(
+                ctx.size if is_flat else 1, config["zero_optimization"]["reduce_bucket_size"]
+            )
+            groups = [
+                {"params": list(map(model.get_parameter, names)), **settings}
+                for names, settings in parameter_groups.grouped(model.shapes, self._by_muon, bucket, model.lr_group)
+            ]
             settings = {key: value for key, value in config["optimizer"]["params"].items() if key != "torch_adam"}
-            muon = Muon(groups, **settings) if use_muon else None
-            self._engine, *_ = deepspeed.initialize(model=model, optimizer=muon, model_parameters=groups, config=config)
+            muon = Muon(groups, **settings) if by_muon else None
+            with compat.plain_zero_optimizer() if is_flat else nullcontext():
+                self._engine, *_ = deepspeed.initialize(
+                    model=model, optimizer=muon, model_parameters=groups, config=config
+                )
             compat.require_engine_internals(self._engine)
             self._restorers = restorers.pop_all()
         compat.patch_engine(self._engine)
         if timeout:
             compat.set_timeout(timeout)
-        if flat_gradients.applies(self._engine):
-            flat_gradients.FlatGradients(self._engine.optimizer)
-        elif device_gradients.applies(self._engine):
-            device_gradients.DeviceGradients(self._engine.optimizer)
+        is_flat = is_flat and flat_step.has_internals(self._engine.optimizer)
+        self._skips_on_device = is_flat and flat_step.FlatStep(self._engine, model).skips_on_device
         self._optimizer = self._engine.basic_optimizer
         self._shards = shards_of(self._engine, model.shapes, ctx)
         self._scaler = compat.loss_scaler(self._engine) if self.dtype == "fp16" else None
         self._first_scaler_state = self.scaler_state()
         if muon:
-            muon.attach(self._shards, ctx, torch.bfloat16 if self.dtype == "bf16" else torch.float32)
+            muon.attach(
+                self._shards, ctx, torch.bfloat16 if self.dtype == "bf16" else torch.float32, zero_stage(config) > 0
+            )
 
     def step(
         self,
@@ -96,9 +116,13 @@ class Engine:
     ) -> StepOutput:
         """Follow the mean gradient over the step's targets, on all ranks and micro-steps."""
 
-        def forward(number: int, **options: Any) -> Tensor:
+        def seeded(number: int, options: dict[str, Any]) -> Tensor:
             torch.manual_seed(int(splitmix64(seed, self._ctx.data_rank, number + 1)[0]))
-            return self._engine(batches[number], **options)
+            output: Tensor = self._engine(batches[number], **options)
+            return output
+
+        def forward(number: int, **options: Any) -> Tensor:
+            return self.call(lambda: seeded(number, options))
 
         upcoming = step_losses(forward, batches) if step_losses else map(forward, range(len(batches)))
         for group in self._optimizer.param_groups:
@@ -107,7 +131,8 @@ class Engine:
         own_scale, scale = compat.missing_loss_scale(self._engine), self.loss_scale
         # DeepSpeed averages over ranks and micro-steps.
         weight = own_scale * self._ctx.data_size * len(batches) / max(1, num_targets)
-        losses, norm = [], None
+        losses = []
+        norm: Tensor | float | None = None
         for number in range(1, len(batches) + 1):
             with self._stopwatch.running():
                 loss = next(upcoming)
@@ -117,11 +142,29 @@ class Engine:
             if number == len(batches) and self._engine.optimizer is self._optimizer:
                 norm = self._clip_or_drop_gradient()
             self._engine.step()
-        is_skipped = not (self._engine.was_step_applied() if norm is None else math.isfinite(norm))
         if norm is None:
-            norm = math.nan if is_skipped else self._engine.get_global_grad_norm() / own_scale
-        is_at_floor = is_skipped and scale is not None and scale <= self.config["fp16"].get("min_loss_scale", 1)
-        return StepOutput(torch.stack(losses).sum(), norm, is_skipped, is_at_floor, self._stopwatch.lap())
+            norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else math.nan
+        norm = torch.as_tensor(norm, dtype=torch.float64) / own_scale
+        is_lowest = scale is not None and scale <= self.config["fp16"].get("min_loss_scale", 1)
+        return StepOutput(
+            torch.stack(losses).sum(), Readout(norm), self._skips_on_device, is_lowest, self._stopwatch.lap()
+        )
+
+    def run_eagerly(self, why: str, is_shared: bool = False) -> None:
+        self.model.options = replace(self.model.options, compiler=None)
+        message = f"The run goes on uncompiled, since {why}"
+        if self._ctx.is_main:
+            logger.warning(message)
+        elif not is_shared:  # only rank 0 logs
+            print(f"Rank {self._ctx.rank}: {message}", file=sys.stderr)
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Call a function that runs the model forward, and once more if the compiler fails in it."""
+        try:
+            return function()
+        except CompilerFailed as error:
+            self.run_eagerly(f"the compiler failed ({error})")
+        return function()
 
     def _clip_or_drop_gradient(self) -> float:
         """Clip the gradient and return its norm, which DeepSpeed leaves undone in fp32 without ZeRO."""
@@ -180,13 +223,12 @@ class Engine:
         for name, value in (self._first_scaler_state | scaler_state).items() if self._scaler else ():
             setattr(self._scaler, name, value)
         self._optimizer.state.clear()
-        by_muon = set(self.model.matrices) if isinstance(self._optimizer, Muon) else set()
         for name, shard in self._shards.items():
             if not (state := self._optimizer.state[shard.master]):
                 state["step"] = steps - skipped
                 if isinstance(self._optimizer, torch.optim.AdamW):
                     state["step"] = torch.tensor(float(steps - skipped), device=shard.master.device)
-                for kind in ("exp_avg",) if name in by_muon else ("exp_avg", "exp_avg_sq"):
+                for kind in ("exp_avg",) if name in self._by_muon else ("exp_avg", "exp_avg_sq"):
                     state[kind] = torch.zeros_like(shard.master)
         self._engine.train()
 
@@ -225,22 +267,3 @@ class Engine:
         if is_large or self._ctx.device.type == "cuda":
             gc.collect()  # the engine is full of cycles, and another may need its memory at once
             torch.cuda.empty_cache()
-
-
-def _parameter_groups(model: PackedModel, use_muon: bool) -> list[dict[str, Any]]:
-    """Biases and norms, known by their one dimension, don't decay."""
-    parameters = dict(model.named_parameters())
-    by_muon = model.matrices if use_muon else []
-    decaying = [name for name, shape in model.shapes.items() if len(shape) > 1 and name not in by_muon]
-    spared = [name for name, shape in model.shapes.items() if len(shape) <= 1]
-    kinds: list[tuple[list[str], dict[str, Any]]] = [
-        (decaying, {}),
-        (spared, {"weight_decay": 0.0}),
-        (by_muon, {"muon": True, "names": by_muon}),
-    ]
-    return [
-        {"params": [parameters[name] for name in members], **settings, **({"lr_group": group} if group else {})}
-        for names, settings in kinds
-        for group in dict.fromkeys(map(model.lr_group, names))
-        if (members := [name for name in names if model.lr_group(name) == group])
-    ]

@@ -1,10 +1,13 @@
 """Muon (Jordan et al., 2024) updates the layers' matrices and AdamW the rest, on ZeRO's flat partitions.
 
 torch's Muon needs whole matrices. DeepSpeed's clips after orthogonalising, and reports that update as the gradient.
+Here two all-to-alls a step take each matrix's pieces to its owner and back.
 """
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -12,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pretrain.backend.shards import Shard
+from pretrain.backend import muon_owners
+from pretrain.backend.shards import ParamFragment, Shard
 from pretrain.distributed.context import DistContext
 
 _MOMENTUM = 0.95
@@ -22,66 +26,167 @@ _UPDATE_SIZE = 0.2
 _GPU_BATCH_ELEMENTS = 2**26  # bounds the temporaries at about a gigabyte
 
 
-class Muon(torch.optim.AdamW):
-    """A group with `muon` set holds matrices alone."""
+@dataclass
+class _Exchange:
+    """This lists what one rank sends to each owner and gets from each holder. The updates return by the same way."""
 
-    def attach(self, shards: dict[str, Shard], ctx: DistContext, dtype: torch.dtype) -> None:
-        self._shards, self._device, self._dtype = shards, ctx.device, dtype
-        own = {name: shard.fragment.shape for name, shard in shards.items() if not shard.fragment.is_whole}
-        self._split_shapes = dict(sorted(item for shapes in ctx.all_gather(own) for item in shapes.items()))
+    shards: dict[str, Shard]  # this rank's
+    owned: dict[str, dict[int, ParamFragment]]  # this rank's matrices, with each holder's piece
+    sent: list[list[ParamFragment]]  # by rank
+    received: list[list[ParamFragment]]
+    is_local: bool  # no rank sends anything
+
+
+class Muon(torch.optim.AdamW):
+    """A group with `muon` set holds matrices alone. It heeds `grad_scale` and `found_inf`, as fused Adam does."""
+
+    def attach(self, shards: dict[str, Shard], ctx: DistContext, dtype: torch.dtype, is_sharded: bool) -> None:
+        self._shards, self._ctx, self._dtype = shards, ctx, dtype
+        # Without ZeRO each data-parallel rank has every gradient, and computing an update beats sending it.
+        self._peers = [x for x in range(ctx.size) if is_sharded or x // ctx.tensor_size == ctx.data_rank]
+        self._exchanges: dict[tuple[int, ...], _Exchange] = {}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         groups = self.param_groups
-        for group in groups:
-            masters = [x for x in group["params"] if x.grad is not None and self.state[x]] if group.get("muon") else []
-            if masters:
-                self._update(masters, group)
+        own = {x: group for group in groups if group.get("muon") for x in group["params"] if x.grad is not None}
+        if own and hasattr(self, "_shards"):
+            self._update(own)
         self.param_groups = [group for group in groups if not group.get("muon")]
         try:
             super().step()
         finally:
             self.param_groups = groups
 
-    def _update(self, masters: list[Any], group: dict[str, Any]) -> None:
-        """Each gradient turns into its Nesterov direction in place."""
+    def _update(self, groups: dict[Tensor, dict[str, Any]]) -> None:
+        """All ranks call this alike. `groups` has the group of each master tensor."""
+        exchange = self._exchange_for(groups)
+        home, rank = next(iter(groups)).device, self._ctx.rank
+        self._advance_momenta({x: group for x, group in groups.items() if self.state.get(x)})
+        directions = {name: _direction(shard) for name, shard in exchange.shards.items()}
+        outgoing = {(owner, x.name): directions[x.name] for owner, pieces in enumerate(exchange.sent) for x in pieces}
+        arrived = self._all_to_all(exchange, outgoing, exchange.sent, exchange.received, home)
+        arrived |= {(rank, name): values for name, values in directions.items()}
+        returning: dict[tuple[int, str], Tensor] = {}
+        for names in self._batches(exchange.owned):
+            holders = [exchange.owned[name] for name in names]
+            updates = self._orthogonalised(_assembled(holders, arrived))
+            pieces = {
+                (x, piece.name): piece.cut_from(y)
+                for y, own in zip(updates, holders, strict=True)
+                for x, piece in own.items()
+            }
+            self._apply(exchange, {name: values for (x, name), values in pieces.items() if x == rank}, groups)
+            returning |= {key: values.to(self._dtype) for key, values in pieces.items() if key[0] != rank}
+        returned = self._all_to_all(exchange, returning, exchange.received, exchange.sent, home)
+        self._apply(exchange, {name: values for (_, name), values in returned.items()}, groups)
+
+    def _advance_momenta(self, groups: dict[Tensor, dict[str, Any]]) -> None:
+        """Turn each gradient into its Nesterov direction in place, and decay the weights."""
+        if not groups:
+            return
+        masters: list[Any] = list(groups)
         momenta, gradients = [self.state[x]["exp_avg"] for x in masters], [x.grad for x in masters]
+        decays = [group["lr"] * group["weight_decay"] for group in groups.values()]
+        if (divisor := getattr(self, "grad_scale", None)) is not None:
+            torch._foreach_div_(gradients, divisor)
+        if (found_inf := getattr(self, "found_inf", None)) is None:
+            torch._foreach_mul_(masters, [1 - decay for decay in decays])
+        else:
+            for master, momentum, gradient, decay in zip(masters, momenta, gradients, decays, strict=True):
+                torch.where(found_inf.bool(), momentum, gradient, out=gradient)  # which leaves the momentum as it is
+                master.mul_(1 - decay * (1 - found_inf))
         torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
         torch._foreach_lerp_(gradients, momenta, _MOMENTUM)
-        torch._foreach_mul_(masters, 1 - group["lr"] * group["weight_decay"])
-        holders = set(masters)
-        own = {name: shard for name, shard in self._shards.items() if shard.master in holders}
-        split = {name: shape for name, shape in self._split_shapes.items() if name in group["names"]}
-        for shape, names in self._batches(split):
-            matrices = torch.zeros(len(names), *shape, device=masters[0].device)
-            held = [number for number, name in enumerate(names) if name in own]
-            for number in held:
-                own[names[number]].fragment.put_into(matrices[number], _direction(own[names[number]]))
-            dist.all_reduce(matrices := matrices.to(self._device))
-            if held:
-                matrices = matrices if len(held) == len(names) else torch.stack([matrices[x] for x in held])
-                self._apply([own[names[number]] for number in held], matrices, group["lr"])
-        for shape, names in self._batches({name: x.fragment.shape for name, x in own.items() if name not in split}):
-            parts = [_direction(own[name]).view(1, *shape) for name in names]
-            matrices = parts[0] if len(parts) == 1 else torch.cat(parts)
-            self._apply([own[name] for name in names], matrices.to(self._device), group["lr"])
 
-    def _batches(self, shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[tuple[int, ...], list[str]]]:
+    def _exchange_for(self, masters: Collection[Tensor]) -> _Exchange:
+        """The ranks agree on the owners once, in their first step."""
+        if (key := tuple(map(id, masters))) not in self._exchanges:
+            shards = {name: shard for name, shard in self._shards.items() if shard.master in masters}
+            by_rank = self._ctx.all_gather([shard.fragment for shard in shards.values()])
+            self._exchanges[key] = _plan_exchange(shards, by_rank, self._peers, self._ctx.rank)
+        return self._exchanges[key]
+
+    def _all_to_all(
+        self,
+        exchange: _Exchange,
+        values: dict[tuple[int, str], Tensor],
+        sent: list[list[ParamFragment]],
+        received: list[list[ParamFragment]],
+        home: torch.device,
+    ) -> dict[tuple[int, str], Tensor]:
+        """Swap pieces, which are keyed by the other rank and the name. They travel in the iteration's precision."""
+        if exchange.is_local:
+            return {}
+        parts = [values[rank, piece.name] for rank, pieces in enumerate(sent) for piece in pieces]
+        outgoing = (torch.cat(parts) if parts else torch.empty(0)).to(self._ctx.device, self._dtype)
+        sizes = {(rank, piece.name): piece.count for rank, pieces in enumerate(received) for piece in pieces}
+        incoming = outgoing.new_empty(sum(sizes.values()))
+        counts_in, counts_out = ([sum(x.count for x in pieces) for pieces in side] for side in (received, sent))
+        dist.all_to_all_single(incoming, outgoing, counts_in, counts_out)
+        return dict(zip(sizes, incoming.to(home, torch.float32).split(list(sizes.values())), strict=False))
+
+    def _batches(self, owned: dict[str, dict[int, ParamFragment]]) -> Iterator[list[str]]:
         """Group the matrices of one shape, which then share each launch and each copy to or from the host."""
+        shapes = {name: next(iter(holders.values())).shape for name, holders in owned.items()}
         for shape in dict.fromkeys(shapes.values()):
             names = [name for name in shapes if shapes[name] == shape]
-            size = max(1, batch_elements(self._device) // math.prod(shape))
-            yield from ((shape, names[first : first + size]) for first in range(0, len(names), size))
+            size = max(1, batch_elements(self._ctx.device) // math.prod(shape))
+            yield from (names[first : first + size] for first in range(0, len(names), size))
 
-    def _apply(self, shards: list[Shard], matrices: Tensor, lr: float) -> None:
-        updates = orthogonalised(matrices.squeeze(0), self._dtype).to(shards[0].master.device)
+    def _orthogonalised(self, matrices: Tensor) -> Tensor:
+        updates = orthogonalised(matrices.to(self._ctx.device).squeeze(0), self._dtype).to(matrices.device)
         # One kernel adds all the updates, if they have the weights' type and layout.
         updates = updates.to(torch.float32, memory_format=torch.contiguous_format).reshape(matrices.shape)
-        torch._foreach_add_(
-            [shard.fragment.within(shard.master) for shard in shards],
-            [shard.fragment.cut_from(update) for shard, update in zip(shards, updates, strict=True)],
-            alpha=-lr * _UPDATE_SIZE * math.sqrt(max(matrices.shape[1:])),
-        )
+        found_inf = getattr(self, "found_inf", None)
+        return updates if found_inf is None else updates.mul_(1 - found_inf)
+
+    def _apply(self, exchange: _Exchange, updates: dict[str, Tensor], groups: dict[Tensor, dict[str, Any]]) -> None:
+        by_rate = defaultdict(list)
+        for name, update in updates.items():
+            shard = exchange.shards[name]
+            rate = groups[shard.master]["lr"] * _UPDATE_SIZE * math.sqrt(max(shard.fragment.shape))
+            by_rate[rate].append((shard.fragment.within(shard.master), update))
+        for rate, pairs in by_rate.items():
+            torch._foreach_add_([weights for weights, _ in pairs], [update for _, update in pairs], alpha=-rate)
+
+
+def _plan_exchange(
+    shards: dict[str, Shard], by_rank: list[list[ParamFragment]], peers: list[int], rank: int
+) -> _Exchange:
+    pieces: dict[str, dict[int, ParamFragment]] = defaultdict(dict)
+    for peer in peers:
+        for piece in by_rank[peer]:
+            pieces[piece.name][peer] = piece
+    shapes = {piece.name: piece.shape for peer in peers for piece in by_rank[peer]}
+    held = {name: {peer: piece.count for peer, piece in holders.items()} for name, holders in pieces.items()}
+    owners = muon_owners.assign(shapes, held, peers)
+    owned = {name: holders for name, holders in pieces.items() if owners[name] == rank}
+    return _Exchange(
+        shards,
+        owned,
+        [[x for x in by_rank[rank] if owners[x.name] == other != rank] for other in range(len(by_rank))],
+        [
+            [x for x in by_rank[other] if other in owned.get(x.name, ()) and other != rank]
+            for other in range(len(by_rank))
+        ],
+        all(holders.keys() == {owners[name]} for name, holders in pieces.items()),
+    )
+
+
+def _assembled(matrices: list[dict[int, ParamFragment]], values: dict[tuple[int, str], Tensor]) -> Tensor:
+    """Stack matrices of one shape from their holders' pieces."""
+    pieces = [
+        (number, piece, values[rank, piece.name]) for number, x in enumerate(matrices) for rank, piece in x.items()
+    ]
+    shape = (len(matrices), *pieces[0][1].shape)
+    # Unless tensor parallelism has sliced or copied them, the pieces follow each other in the order of the ranks.
+    if all(piece.slices == 1 for _, piece, _ in pieces) and sum(x.count for _, x, _ in pieces) == math.prod(shape):
+        return (pieces[0][2] if len(pieces) == 1 else torch.cat([part for *_, part in pieces])).view(shape)
+    stack = pieces[0][2].new_empty(shape)
+    for number, piece, part in pieces:
+        piece.put_into(stack[number], part)
+    return stack
 
 
 def batch_elements(device: torch.device) -> int:

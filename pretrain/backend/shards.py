@@ -193,6 +193,10 @@ class SavedState:
     def weights(self) -> dict[str, Tensor]:
         return {name: self._whole(name, kind) for name, kind in list(self._entries) if kind == WEIGHT}
 
+    def by_muon(self) -> list[str]:
+        """Name the weights that Muon has trained, which have no second moment."""
+        return [name for name, kind in self._entries if kind == WEIGHT and (name, "exp_avg_sq") not in self._entries]
+
     def read(self, wanted: ParamFragment, kind: str) -> Tensor:
         """Files are mapped, so a rank reads little more than its own share."""
         entries = self._entries[wanted.name, kind]

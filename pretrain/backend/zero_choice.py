@@ -37,7 +37,7 @@ def gpu_memory(device: torch.device) -> int | None:
 
 def fastest_that_fits(flags: EngineFlags, weights: int, ranks: int, memory: int) -> str:
     """Name the first config that leaves half of a GPU's `memory` to activations, or else the one that needs least."""
-    highest_stage = 1 if flags.tensor_parallel > 1 else 2 if flags.compile else 3
+    highest_stage = 1 if flags.tensor_parallel > 1 else 2 if flags.compile is True else 3
     needs = {
         name: weights * (own + shared / ranks)
         for name, (stage, own, shared) in _CONFIGS.items()

@@ -95,12 +95,16 @@ def _check_objectives(flags: Flags) -> None:
             raise UsageError(f"--{name} has an objective that --teacher can't teach; drop one of the two")
 
 
+def can_compile(flags: Flags, stage: int) -> bool:
+    return flags.arch is not None and stage < 3 and flags.tensor_parallel == 1
+
+
 def check_combinations(flags: Flags, stage: int) -> None:
     """Refuse what shows only once --init_from has settled the architecture and the ZeRO stage is known."""
     for name in ("compile", "fixed_shapes", "gradient_checkpointing", "sampled_vocabulary"):
-        if getattr(flags, name) and flags.arch is None:
+        if getattr(flags, name) not in (False, None, "auto") and flags.arch is None:
             raise UsageError(f"--{name} works with {', '.join(architecture_names())} models only; drop it")
-    if flags.compile and (stage == 3 or flags.tensor_parallel > 1):
+    if flags.compile is True and not can_compile(flags, stage):
         raise UsageError(
             "--compile can't see through the hooks that ZeRO stage 3 and --tensor_parallel put into each layer; drop it"
         )

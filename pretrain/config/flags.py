@@ -191,7 +191,10 @@ class EngineFlags:
     ds_config: str = flag("zero1_offload", "A name from ds_configs/, or a DeepSpeed config file.", resume=_FREE)
     gradient_checkpointing: bool = flag(False, "Recompute activations, to save memory.", resume=_FREE)
     tensor_parallel: int = flag(1, "Tensor parallelism: split each layer over this many ranks.", at_least(1), _FREE)
-    compile: bool = flag(False, "On a GPU, apply torch.compile to each layer, the head and the loss.", resume=_FREE)
+    compile: bool | Literal["auto"] = flag(
+        "auto", "Use torch.compile on a GPU; auto, if the run is long.", resume=_FREE
+    )
+    deterministic: bool = flag(True, "Repeat a run bit for bit on a GPU, at some cost in speed.", resume=_FREE)
     fixed_shapes: bool = flag(False, "Pad every batch of --tokens_per_batch to one shape.", resume=_FREE)
 
 

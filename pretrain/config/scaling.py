@@ -51,7 +51,7 @@ def for_length(
     per_step = plan.per_step * (1 if plan.by_tokens else flags.max_seq_length)
     tokens = steps_for(flags.epochs) * per_step if flags.epochs else math.inf
     if flags.train_minutes:
-        tokens = min(tokens, 60 * flags.train_minutes * plan.ranks * _tokens_per_second(flags, on_gpu))
+        tokens = min(tokens, 60 * flags.train_minutes * plan.ranks * tokens_per_second(flags, on_gpu))
     most_steps = math.inf if flags.epochs else flags.num_iterations or math.inf
     values: dict[str, Any] = {}
     if plan.by_tokens and not any(typed.get(name) for name in specs_of(BatchFlags)):
@@ -81,7 +81,7 @@ def _batch(plan: BatchPlan, on_gpu: bool, tokens: float, most_steps: float) -> t
     return max(least, _whole(min(largest, wanted / accumulation))), accumulation
 
 
-def _tokens_per_second(flags: Flags, on_gpu: bool) -> float:
+def tokens_per_second(flags: Flags, on_gpu: bool) -> float:
     flops, most = _GPU_SPEED if on_gpu else _CPU_SPEED
     weights = flags.num_layers * flags.h_dim * (4 * flags.h_dim + 3 * flags.ff_dim)
     return min(most, flops / (6 * weights))

@@ -89,8 +89,10 @@ class Spec:
                 raise UsageError(f"--{self.name} needs a value; its default is {show(self.default)}")
             return None
         if self.kind is bool:
+            if value in self.choices:
+                return value
             if str(value).lower() not in _TRUTH:
-                raise UsageError(f"--{self.name} is true or false, not {value!r}")
+                raise UsageError(f"--{self.name} is {', '.join([*self.choices, 'true'])} or false, not {value!r}")
             return _TRUTH[str(value).lower()]
         return self._text(value) if self.kind is str else self._number(value)
 
@@ -126,12 +128,14 @@ def specs_of(flags_class: type) -> dict[str, Spec]:
     specs = {}
     for item in fields(flags_class):
         is_union = typing.get_origin(item.type) in (typing.Union, types.UnionType)
-        kind: Any = typing.get_args(item.type)[0] if is_union else item.type
+        kind, other = typing.get_args(item.type) if is_union else (item.type, None)
         values = dict(item.metadata)
+        if typing.get_origin(other) is Literal:  # a switch with a third setting
+            values["choices"] = typing.get_args(other)
         if typing.get_origin(kind) is Literal:
             kind, values["choices"] = str, typing.get_args(kind)
         owner = next(base for base in flags_class.__mro__ if item.name in inspect.get_annotations(base))
-        specs[item.name] = Spec(item.name, kind, is_union, item.default, owner.__doc__ or "", **values)
+        specs[item.name] = Spec(item.name, kind, other is types.NoneType, item.default, owner.__doc__ or "", **values)
     return specs
 
 
@@ -217,6 +221,7 @@ def describe_flags(flags_class: type) -> str:
     for section, specs in groupby(specs_of(flags_class).values(), key=lambda spec: spec.section):
         lines += ["", f"{section}:"]
         for spec in specs:
-            choices = f" One of {', '.join(spec.choices)}." if spec.choices else ""
+            names = [*spec.choices, *(("true", "false") if spec.kind is bool else ())]
+            choices = f" One of {', '.join(names)}." if spec.choices else ""
             lines.append(f"  {f'--{spec.name}={show(spec.default)}':<34} {spec.help}{choices}")
     return "\n".join(lines)

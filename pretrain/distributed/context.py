@@ -76,15 +76,20 @@ class DistContext:
         return values
 
     def all_gather_floats(self, numbers: list[float], within: timedelta | None = None) -> np.ndarray:
-        """Return every rank's numbers, a row each. It takes one message, so it suits every step.
+        """Return every rank's numbers, a row each, in log2(ranks) rounds (Bruck et al., 1997); a ring takes one a rank.
 
         It raises RuntimeError if a rank doesn't come `within` that time, and the job must then end.
         """
-        own = torch.tensor([numbers], dtype=torch.float64)
-        rows = [own] if self.size == 1 else [torch.empty_like(own) for _ in range(self.size)]
-        if self.size > 1:
-            dist.all_gather(rows, own, self._step_group, async_op=True).wait(within or _GROUPS_TIMEOUT)
-        return torch.cat(rows).numpy()
+        rows = torch.tensor([numbers], dtype=torch.float64).repeat(self.size, 1)
+        for known in (2**x for x in range((self.size - 1).bit_length())):
+            arriving = rows[known : 2 * known]
+            transfers: list[Any] = [
+                dist.irecv(arriving, (self.rank + known) % self.size, self._step_group),
+                dist.isend(rows[: len(arriving)], (self.rank - known) % self.size, self._step_group),
+            ]
+            for transfer in transfers:
+                transfer.wait(within or _GROUPS_TIMEOUT)
+        return rows.roll(self.rank, 0).numpy()
 
     def sum(self, numbers: list[float]) -> list[float]:
         """Sum the numbers over the data-parallel ranks."""
@@ -134,8 +139,10 @@ def init_distributed(env: LaunchEnv, timeout: timedelta) -> Iterator[DistContext
         # SLURM may show each task its own GPU alone. gpus.connect refuses ranks that end up on the same one.
         device = torch.device("cuda", env.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    variables = {"RANK": env.rank, "WORLD_SIZE": env.size, "LOCAL_RANK": device.index or 0}
-    variables |= {} if device.type == "cuda" else {"LOCAL_RANK": env.local_rank}
+    variables: dict[str, Any] = {"RANK": env.rank, "WORLD_SIZE": env.size, "LOCAL_RANK": device.index or 0}
+    # NCCL would connect its rings and trees at their first use, when the activations have taken the memory.
+    connecting = {"NCCL_RUNTIME_CONNECT": os.environ.get("NCCL_RUNTIME_CONNECT", 0)}
+    variables |= connecting if device.type == "cuda" else {"LOCAL_RANK": env.local_rank}
     with environment({**variables, "MASTER_ADDR": env.address or "127.0.0.1", "MASTER_PORT": env.port or 0}):
         if not dist.is_initialized():
             _start_group(env, "nccl" if device.type == "cuda" else "gloo", timeout)

@@ -1,32 +1,44 @@
-"""A heartbeat notices a rank that has died or gone silent, even while this one is stuck waiting for it."""
+"""A heartbeat notices a rank that has died or gone silent, even while this one is stuck waiting for it.
 
+It also notices a GPU that hangs in a collective while all ranks are alive.
+"""
+
+import math
 import os
 import re
 import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from pretrain.distributed.transfers import Marker
 from pretrain.errors import RunFailed
 
 _SECONDS_BETWEEN_BEATS = 1
 # For the main thread to run into the same fault, and end in good order.
 _GRACE_SECONDS = 10
+# At the whole timeout NCCL's watchdog aborts the process, which then can write nothing.
+_SHARE_BEFORE_WATCHDOG = 0.9
+_FRAMES_SHOWN = 12
 _SOURCE_LINE = re.compile(r"\[\S+:\d+\] ")
 
 
 class Heartbeat:
-    def __init__(self, timeout: timedelta, record: Callable[[RunFailed], None]) -> None:
-        self._timeout, self._record = timeout, record
+    def __init__(self, timeout: timedelta, record: Callable[[RunFailed], None], device: torch.device) -> None:
+        self._timeout, self._record, self._device_moved_at = timeout, record, time.monotonic()
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._leaving = threading.Event()
         self._has_failed = False
         self._failed_rank: int | None = None
         self._thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         self._thread.start()
+        threading.Thread(target=self._follow, args=(device,), name="device", daemon=True).start()
 
     def end(self, with_all_ranks: bool) -> None:
         self._has_failed = not with_all_ranks
@@ -56,16 +68,39 @@ class Heartbeat:
             self._beat_until_a_rank_leaves()
         except RuntimeError as error:
             if not self._leaving.wait(_GRACE_SECONDS):
-                # Nothing can interrupt a collective that waits for ever, so this is the one way out.
-                failure = self.lost_contact(error)
-                self._record(failure)
-                print(f"Error on rank {dist.get_rank()}: {failure}", file=sys.stderr, flush=True)
-                os._exit(failure.exit_code)
+                self._exit(self.lost_contact(error))
+
+    def _exit(self, failure: RunFailed) -> None:
+        """Nothing can interrupt a collective that waits for ever, so this is the one way out."""
+        self._record(failure)
+        print(f"Error on rank {dist.get_rank()}: {failure}", file=sys.stderr, flush=True)
+        os._exit(failure.exit_code)
+
+    def _follow(self, device: torch.device) -> None:
+        """Note when the device's queue last moved. A hung collective blocks this thread, and not the heartbeat."""
+        while not self._leaving.wait(_SECONDS_BETWEEN_BEATS):
+            with suppress(RuntimeError):  # the main thread meets a device's error too, and reports it
+                Marker(device).wait()
+            self._device_moved_at = time.monotonic()
+        self._device_moved_at = math.inf
+
+    def _exit_if_hung(self) -> None:
+        waited = time.monotonic() - self._device_moved_at
+        if waited > _SECONDS_BETWEEN_BEATS + _SHARE_BEFORE_WATCHDOG * self._timeout.total_seconds():
+            stack = traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0])
+            self._exit(
+                RunFailed(
+                    f"This rank's GPU has finished nothing for {waited:.0f} seconds, most likely in an NCCL collective "
+                    "that another rank never joined. Set NCCL_DEBUG=INFO to see more, mend that, and start the same "
+                    f"command again. The rank is waiting here:\n{''.join(stack[-_FRAMES_SHOWN:]).rstrip()}"
+                ).on_this_rank()
+            )
 
     def _beat_until_a_rank_leaves(self) -> None:
         is_over, failed_rank = 0, -1
         while not is_over:
             is_leaving = self._leaving.wait(_SECONDS_BETWEEN_BEATS)
+            self._exit_if_hung()
             news = torch.tensor([is_leaving, dist.get_rank() if is_leaving and self._has_failed else -1])
             dist.all_reduce(news, dist.ReduceOp.MAX, self._group)
             is_over, failed_rank = news.tolist()

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 _LEVELS = 2**16
@@ -38,7 +37,5 @@ def dropout(hidden: Tensor, module: nn.Module) -> Tensor:
     rate = rate_of(module)
     if not rate:
         return hidden
-    if hidden.device.type != "cpu" or torch.compiler.is_compiling():
-        return F.dropout(hidden, rate)
     masks = MaskSource(rate)
     return hidden * as_mask(masks.draw(hidden.shape), hidden).mul_(masks.scale)

@@ -2,26 +2,15 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pretrain.model.packing import PackedBatch, aligned
+from pretrain.model.packing import aligned
 
 _ELEMENTS_PER_CHUNK = 2**24
 # Most probabilities are below fp16's smallest normal number, so they are stored this much larger.
 _FP16_HEADROOM = 1024.0
-
-
-def packed_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, packed: PackedBatch) -> Tensor:
-    """Return the batch's summed loss, by the way that suits its device and options."""
-    if packed.device.type != "cpu":
-        weight, bias = with_aligned_vocabulary(weight, bias)
-    if not packed.is_compiled:
-        return summed_cross_entropy(hidden, weight, bias, packed.targets)
-    targets = packed.to_device(np.resize(packed.batch.targets, len(hidden)))
-    return packed.maybe_compile(_losses)(hidden, weight, bias, targets)[: len(packed.targets)].sum()
 
 
 def with_aligned_vocabulary(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -34,27 +23,24 @@ def with_aligned_vocabulary(weight: Tensor, bias: Tensor | None) -> tuple[Tensor
     return F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra), value=torch.finfo(bias.dtype).min / 2)
 
 
-def _losses(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    """The compiler fuses this plain form, and stores no fp32 logits."""
-    return F.cross_entropy(F.linear(hidden, weight, bias).float(), targets, reduction="none")
-
-
-def summed_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+def summed_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, is_chunked: bool = True
+) -> Tensor:
     """Return the summed loss, ignoring the rows of `hidden` beyond the targets."""
-    loss: Tensor = _CrossEntropy.apply(hidden, weight, bias, targets)
+    loss: Tensor = _CrossEntropy.apply(hidden, weight, bias, targets, is_chunked)
     return loss
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, is_chunked: bool
+    ) -> Tensor:
         is_fp16 = hidden.dtype == torch.float16
         ctx.headroom = _FP16_HEADROOM if is_fp16 else 1.0
         logits = F.linear(hidden, weight, bias)
         logits[len(targets) :] = 0
         loss = torch.zeros((), device=hidden.device)
-        # On a GPU each chunk costs its launches, and only fp16 has a copy to keep small.
-        is_chunked = is_fp16 or hidden.device.type == "cpu"
         rows = max(1, _ELEMENTS_PER_CHUNK // len(weight) if is_chunked else len(targets))
         for chunk, labels in zip(logits[: len(targets)].split(rows), targets.split(rows), strict=True):
             probs = chunk.float() if is_fp16 else chunk
@@ -80,4 +66,4 @@ class _CrossEntropy(torch.autograd.Function):
         bias_grad = None
         if ctx.needs_input_grad[2]:
             bias_grad = (factor.to(hidden.dtype).repeat(1, len(hidden)) @ logits_grad)[0]
-        return (logits_grad @ weight) * factor, logits_grad.T @ (hidden * factor), bias_grad, None
+        return (logits_grad @ weight) * factor, logits_grad.T @ (hidden * factor), bias_grad, None, None

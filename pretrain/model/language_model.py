@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.batch import NOT_SCORED, Batch
-from pretrain.model import blocked_head, head
 from pretrain.model.architecture import Architecture
 from pretrain.model.architectures.modernbert import ModernBert
+from pretrain.model.kernels import kernels_of
 from pretrain.model.main_grad import main_grad_of, sparse_gradient
 from pretrain.model.packed_model import PackedModel
 from pretrain.model.packing import PackedBatch, padded_logits
@@ -42,10 +41,10 @@ def summed_loss(hf_model: Any, architecture: Architecture | None, packed: Packed
     if architecture is None:
         return F.cross_entropy(padded_logits(hf_model, packed).float(), packed.targets, reduction="sum")
     embedding, projection = hf_model.get_input_embeddings(), hf_model.get_output_embeddings()
-    is_on_cpu, is_tied = packed.device.type == "cpu", embedding.weight is projection.weight
+    is_tied = embedding.weight is projection.weight
     auxiliary = None
     # A tied embedding's few rows are added to the projection's gradient, with no second dense one made.
-    with sparse_gradient(embedding, is_on_cpu and is_tied):
+    with sparse_gradient(embedding, is_tied and kernels_of(packed).sparse_gradients):
         if packed.batch.duplicates is None:
             hidden = architecture.encode(hf_model, packed)
         else:
@@ -70,11 +69,9 @@ def duplicate_token_loss(hidden: Tensor, labels: Tensor) -> Tensor:
 def _vocabulary_loss(hidden: Tensor, projection: nn.Linear, is_tied: bool, packed: PackedBatch) -> Tensor:
     if sample := packed.options.sample:
         return sampled_cross_entropy(hidden, projection.weight, projection.bias, packed, sample)
-    if packed.device.type == "cpu" and hidden.dtype == torch.float32 and not packed.is_compiled:
-        # DeepSpeed waits for a gradient of each weight, which a tied one still gets from the embedding.
-        main_grad = main_grad_of(projection.weight) if is_tied else None
-        return blocked_head.summed_cross_entropy(hidden, projection.weight, projection.bias, packed.targets, main_grad)
-    return head.packed_cross_entropy(hidden, projection.weight, projection.bias, packed)
+    # DeepSpeed waits for a gradient of each weight, which a tied one still gets from the embedding.
+    main_grad = main_grad_of(projection.weight) if is_tied else None
+    return kernels_of(packed).cross_entropy(hidden, projection.weight, projection.bias, packed, main_grad)
 
 
 def logits(hf_model: Any, architecture: Architecture | None, packed: PackedBatch) -> Tensor:

@@ -37,10 +37,10 @@ class MainGrad:
 
 
 class MainGrads(dict[Tensor, MainGrad]):
-    """This maps each weight of a model to its buffer."""
+    """This maps weights to their buffers."""
 
-    def take(self, weight: Tensor, group: int) -> None:
-        """Move a gradient into its buffer as soon as it is ready. ZeRO's hook passes the weight's group too."""
+    def take(self, weight: Tensor) -> None:
+        """Move a gradient into its buffer as soon as it is ready."""
         if weight.grad is not None:
             self[weight].add(weight.grad)
             weight.grad = None

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from pretrain.batch import Batch
+from pretrain.model import kernels
 from pretrain.model.architecture import architecture_of
 from pretrain.model.packing import ForwardOptions, PackedBatch, shaped_for
 
@@ -33,12 +34,18 @@ class PackedModel(nn.Module):
         # Noted now, since ZeRO 3 and tensor parallelism leave each rank a part of a weight.
         self.shapes = {name: tuple(x.shape) for name, x in self.named_parameters()}
         tables = {f"{name}.weight" for name, module in self.named_modules() if isinstance(module, nn.Embedding)}
-        self.matrices = [name for name, shape in self.shapes.items() if len(shape) == 2 and name not in tables]
+        output = _output_weight(hf_model)
+        heads = {name for name, weight in self.named_parameters() if weight is output}
+        self.matrices = [name for name, shape in self.shapes.items() if len(shape) == 2 and name not in tables | heads]
         self._layer_weights = sum(math.prod(self.shapes[name]) for name in self.matrices)
 
     @property
     def weight_count(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def kernels(self) -> kernels.Kernels:
+        return self.options.kernels or kernels.for_device(self.hf_model.device)
 
     def train(self, mode: bool = True) -> "PackedModel":
         self.hf_model.train(mode)
@@ -71,7 +78,7 @@ class PackedModel(nn.Module):
         return batch
 
     def _pack_padded(self, batch: Batch, fixed_shape: tuple[int, int] | None) -> PackedBatch:
-        return self.pack(shaped_for(batch, self.hf_model.device, fixed_shape) if self.architecture else batch)
+        return self.pack(shaped_for(batch, self.kernels, fixed_shape) if self.architecture else batch)
 
     def external_parameters(self) -> list[nn.Parameter]:
         """List the parameters that are used outside their own module, which ZeRO 3 must be told of."""
@@ -82,3 +89,11 @@ class PackedModel(nn.Module):
         config = self.hf_model.config
         attention = 2 * config.num_hidden_layers * config.hidden_size * float(np.square(batch.lengths).sum())
         return 6 * (self._layer_weights * len(batch.ids) + attention)
+
+
+def _output_weight(hf_model: Any) -> Tensor | None:
+    """Find the matrix that has a row for each token or label. Like an embedding, it is no hidden layer."""
+    body = set(hf_model.base_model.modules())
+    heads = [module for module in hf_model.modules() if isinstance(module, nn.Linear) and module not in body]
+    last = hf_model.get_output_embeddings() or (heads[-1] if heads else None)
+    return None if last is None else last.weight

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,7 +13,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from pretrain.batch import NOT_SCORED, Batch, positions_of, starts_of
+from pretrain.distributed import transfers
 from pretrain.model import compilation
+
+if TYPE_CHECKING:
+    from pretrain.model.kernels import Kernels
 
 T = TypeVar("T")
 _SMALLEST_STEP = 16
@@ -54,8 +58,9 @@ class ForwardOptions:
     sample: VocabularySample | None = None
     duplicate_token_weight: float = 0.0
     recompute: bool = False
-    compiled: bool = False
-    fast_kernel: bool = False  # only once it has been checked on this GPU
+    is_partitioned: bool = False  # ZeRO 3 holds a weight whole only while its module runs
+    compiler: compilation.Compiler | None = None
+    kernels: "Kernels | None" = None  # else the device's own
     fixed_shape: tuple[int, int] | None = None  # a training batch is padded to this many tokens and predictions
 
 
@@ -71,11 +76,7 @@ class PackedBatch:
         self._plans: dict[Hashable, Any] = {}
 
     def to_device(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        if self.device.type == "cuda":
-            with torch.cuda.device(self.device):  # the prefetching thread would pin its memory through GPU 0
-                tensor = tensor.pin_memory()
-        return tensor.to(self.device, non_blocking=True)
+        return transfers.to_device(torch.from_numpy(array), self.device)
 
     @cached_property
     def positions(self) -> Tensor:
@@ -101,19 +102,19 @@ class PackedBatch:
     def run_layer(self, layer: Callable[..., Tensor], hidden: Tensor, *arguments: Any) -> Tensor:
         """Run a layer, with activation checkpointing (Chen et al., 2016) if the options ask for it."""
         if self.options.recompute and torch.is_grad_enabled():
-            # ZeRO 3 empties a weight after its use, which the other kind of checkpoint takes for a changed shape.
-            # The reentrant kind would run one pass compiled and one not, and those draw different dropout masks.
-            output: Tensor = checkpoint(layer, hidden, self, *arguments, use_reentrant=not self.is_compiled)
+            # The other kind of checkpoint takes an emptied weight for a changed shape.
+            output: Tensor = checkpoint(layer, hidden, self, *arguments, use_reentrant=self.options.is_partitioned)
             return output
         return layer(hidden, self, *arguments)
 
     @property
     def is_compiled(self) -> bool:
-        return self.options.compiled and torch.is_grad_enabled() and compilation.suits(self.device)
+        return self.options.compiler is not None and torch.is_grad_enabled()
 
     def maybe_compile(self, part: Callable[..., T]) -> Callable[..., T]:
         """Compile a function that takes tensors and modules, and nothing that is worked out on the host."""
-        return compilation.compiled(part, bool(self.options.fixed_shape)) if self.is_compiled else part
+        compiler = self.options.compiler
+        return compiler.wrap(part, bool(self.options.fixed_shape)) if compiler and self.is_compiled else part
 
 
 def padded(packed: PackedBatch, config: Any) -> tuple[dict[str, Tensor], np.ndarray]:
@@ -160,18 +161,15 @@ def fixed_shape_for(most_tokens: int, their_targets: int) -> tuple[int, int]:
     return tokens, min(tokens, aligned(their_targets + 3 * math.isqrt(their_targets)))
 
 
-def shaped_for(batch: Batch, device: torch.device, fixed_shape: tuple[int, int] | None) -> Batch:
-    """Pad a batch to the fixed shape, or else as little as suits the device."""
+def shaped_for(batch: Batch, kernels: "Kernels", fixed_shape: tuple[int, int] | None) -> Batch:
+    """Pad a batch to the fixed shape, or else as little as suits the kernels."""
     tokens, predicted = fixed_shape or (0, 0)
     if batch.num_tokens < tokens:
         if batch.is_causal:  # nearly every token is predicted, also in the first phase of a masked run
             return extended(batch, tokens, tokens)
         # Very short sequences can have more predictions than the shape allows for, and get one of a few larger ones.
         return extended(batch, tokens, predicted if batch.num_targets <= predicted else round_up(batch.num_targets, 8))
-    if device.type == "cpu":
-        return rounded(batch)
-    predicted = aligned(batch.num_targets)
-    return extended(batch, aligned(batch.num_tokens + (predicted > batch.num_targets)), predicted)
+    return kernels.padded(batch)
 
 
 def extended(batch: Batch, tokens: int, predicted: int) -> Batch:

@@ -1,19 +1,18 @@
 """Sampled softmax (Jean et al., 2015) spares the full projection, which outweighs all of a small model's layers."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pretrain.model.kernels import Kernels, kernels_of
 from pretrain.model.main_grad import main_grad_of
 from pretrain.model.packing import PackedBatch, VocabularySample
 
 # As in word2vec, the unigram distribution is flattened: the words that a context makes likely are often rare.
 _UNIGRAM_POWER = 0.75
-_ELEMENTS_PER_CHUNK = 2**17  # in fp32 these stay in a core's own cache
 
 
 @dataclass(frozen=True)
@@ -42,11 +41,12 @@ def sampled_cross_entropy(
     ids = packed.to_device(np.concatenate([sample.ids, np.resize(packed.batch.targets, len(hidden))]))
     rows = F.embedding(ids, weight, sparse=main_grad_of(weight) is not None)
     biases = (hidden.new_zeros(len(ids)) if bias is None else bias[ids]).float()
-    losses = packed.maybe_compile(_losses)(hidden, ids, rows, biases, packed.to_device(sample.corrections))
+    corrections = packed.to_device(sample.corrections)
+    losses = packed.maybe_compile(_losses)(hidden, ids, rows, biases, corrections, kernels_of(packed))
     return losses[: len(packed.targets)].sum()  # rows beyond the real ones are padding
 
 
-def _losses(hidden: Tensor, ids: Tensor, rows: Tensor, biases: Tensor, corrections: Tensor) -> Tensor:
+def _losses(hidden: Tensor, ids: Tensor, rows: Tensor, biases: Tensor, corrections: Tensor, kernels: Kernels) -> Tensor:
     """`ids`, `rows` and `biases` hold the sample's entries, and then the targets'."""
     sizes = [len(corrections), len(hidden)]
     (sampled, targets), (sampled_rows, target_rows) = ids.split(sizes), rows.split(sizes)
@@ -55,34 +55,6 @@ def _losses(hidden: Tensor, ids: Tensor, rows: Tensor, biases: Tensor, correctio
     # A target must not be its own negative.
     places = torch.searchsorted(sampled, targets).clamp(max=len(sampled) - 1)[:, None]
     lowered = torch.where(sampled[places] == targets[:, None], torch.finfo(torch.float32).min, 0.0)
-    # fp16 is too narrow to store probabilities, and a compiler fuses the plain form by itself.
-    is_fused = hidden.device.type == "cpu" and hidden.dtype != torch.float16 and not torch.compiler.is_compiling()
-    log_sum = _LinearLogSumExp.apply if is_fused else _linear_log_sum_exp
-    return F.softplus(log_sum(hidden, sampled_rows, sampled_bias + corrections, places, lowered) - positives)
-
-
-def _linear_log_sum_exp(hidden: Tensor, rows: Tensor, bias: Tensor, places: Tensor, lowered: Tensor) -> Tensor:
-    return (F.linear(hidden, rows) + bias).scatter_add_(1, places, lowered).logsumexp(-1)
-
-
-class _LinearLogSumExp(torch.autograd.Function):
-    """This fuses `_linear_log_sum_exp` for a CPU: a chunk at a time, the logits turn into probabilities in place."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, rows: Tensor, bias: Tensor, places: Tensor, lowered: Tensor) -> Tensor:
-        probs, log_sums = F.linear(hidden, rows), []
-        size = max(1, _ELEMENTS_PER_CHUNK // len(rows))
-        for chunk, at, amounts in zip(probs.split(size), places.split(size), lowered.split(size), strict=True):
-            logits = chunk.float().add_(bias).scatter_add_(1, at, amounts)
-            highest = logits.amax(-1)
-            log_sums.append(highest - torch.softmax(logits, -1, out=logits).amax(-1).log())
-            chunk.copy_(logits)
-        ctx.save_for_backward(hidden, rows, probs)
-        return torch.cat(log_sums)
-
-    @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, rows, probs = ctx.saved_tensors
-        # The factors go onto the small operands, which spares a pass over the probabilities.
-        factors = output_grad.to(probs.dtype)[:, None]
-        return (probs @ rows) * factors, probs.T @ (hidden * factors), (factors.T @ probs)[0].float(), None, None
+    return F.softplus(
+        kernels.log_sum_exp(hidden, sampled_rows, sampled_bias + corrections, places, lowered) - positives
+    )

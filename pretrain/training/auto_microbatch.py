@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 import torch
 from loguru import logger
@@ -11,6 +12,7 @@ from pretrain.backend.engine import Engine
 from pretrain.config.batch import BatchPlan
 from pretrain.config.deepspeed_file import zero_stage
 from pretrain.distributed.context import DistContext
+from pretrain.distributed.determinism import lacks_deterministic_form
 from pretrain.errors import RunFailed
 from pretrain.tasks.base import Task
 
@@ -38,8 +40,18 @@ def engine_that_fits(
             raise RunFailed(
                 f"The model and its optimizer are out of memory; try {_SHARD_MORE}"
             ).on_this_rank() from error
-        if not tries_first(ctx.device) or _fits(engine, task, plan, max_seq_length, ctx):
-            return engine, plan
+        try:
+            if not tries_first(ctx.device) or _fits(engine, task, plan, max_seq_length, ctx):
+                return engine, plan
+        except RuntimeError as error:
+            if not lacks_deterministic_form(error):
+                raise
+            # Only a stock model of another architecture can have such an operator, and all ranks meet it alike.
+            operator = str(error).split()[0]
+            logger.warning(f"This model's {operator} has no deterministic form, so a repeat will round differently")
+            torch.use_deterministic_algorithms(False)
+            engine.close()
+            continue
         engine.close()
         smaller = plan.smaller(max_seq_length)
         if smaller is None:
@@ -60,13 +72,30 @@ def _fits(engine: Engine, task: Task, plan: BatchPlan, max_seq_length: int, ctx:
     def in_lockstep(work: Callable[[], object]) -> bool:
         return _all_have_room(work, ctx, _remedy(plan, max_seq_length))
 
+    def step_fits(batch: Any) -> bool:
+        targets = plan.micro_batches * batch.num_targets
+        return in_lockstep(lambda: engine.step([batch] * plan.accumulation, targets, lr=0.0, seed=0))
+
+    def largest_fits() -> bool:
+        if ctx.size > 1 and zero_stage(engine.config) < 3 and ctx.tensor_size == 1:
+            has_room = _has_room(lambda: engine.call(lambda: model.forward(batch)))
+            if not all(ctx.all_gather(has_room)):
+                return False
+        return step_fits(batch)
+
     if not in_lockstep(lambda: engine.load((name, torch.zeros(shape)) for name, shape in model.shapes.items())):
         return False
-    is_forward_local = zero_stage(engine.config) < 3 and ctx.tensor_size == 1
-    if ctx.size > 1 and is_forward_local and not all(ctx.all_gather(_has_room(lambda: model.forward(batch)))):
+    options = model.options
+    # NCCL takes its buffers at a communicator's first use, outside torch's allocator, so a small step goes first.
+    model.options = replace(options, compiler=None, fixed_shape=None)
+    if ctx.size > 1 and not step_fits(task.largest_batch(BatchPlan(1, False, 1, 1))):
         return False
-    targets = plan.micro_batches * batch.num_targets
-    return in_lockstep(lambda: engine.step([batch] * plan.accumulation, targets, lr=0.0, seed=0))
+    # A run that may give up its compiler must also fit without it.
+    model.options = replace(options, compiler=None)
+    if options.compiler and options.compiler.is_optional and not largest_fits():
+        return False
+    model.options = options
+    return largest_fits()
 
 
 def _all_have_room(work: Callable[[], object], ctx: DistContext, remedy: str) -> bool:

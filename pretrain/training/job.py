@@ -22,6 +22,7 @@ from pretrain.config.flags import Flags, ScheduleFlags, TrainerFlags
 from pretrain.data.sampler import DataLoader
 from pretrain.distributed import consistency, gpus, hardware
 from pretrain.distributed.context import DistContext, init_distributed
+from pretrain.distributed.determinism import deterministic
 from pretrain.distributed.heartbeat import Heartbeat, is_lost_contact
 from pretrain.distributed.launch_env import LaunchEnv
 from pretrain.distributed.openmp import yielding_busy_cores
@@ -52,6 +53,7 @@ def run_job(job: JobConfig, make_task: TaskMaker, env: LaunchEnv, log: RunLog) -
     with (
         init_distributed(env, timeout) as ctx,
         hardware.tuned(ctx),
+        deterministic(job.flags.deterministic),
         yielding_busy_cores(),
         quiet_transformers(),
         _watched(ctx, timeout, log),
@@ -64,7 +66,7 @@ def run_job(job: JobConfig, make_task: TaskMaker, env: LaunchEnv, log: RunLog) -
 @contextmanager
 def _watched(ctx: DistContext, timeout: timedelta, log: RunLog) -> Iterator[None]:
     """Record how this rank fails, and notice when another does."""
-    heartbeat = Heartbeat(timeout, log.record_failure) if ctx.size > 1 else None
+    heartbeat = Heartbeat(timeout, log.record_failure, ctx.device) if ctx.size > 1 else None
     with_all_ranks = False
     try:
         yield

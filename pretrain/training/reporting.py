@@ -21,7 +21,6 @@ from pretrain.config.flags import Flags
 from pretrain.distributed import hardware
 from pretrain.distributed.context import DistContext
 from pretrain.experiment.metrics import Metrics
-from pretrain.model import compilation
 from pretrain.tasks.base import EvalResult, Task
 from pretrain.training.profiling import Profiler
 from pretrain.training.schedule import Schedule
@@ -34,7 +33,7 @@ class Reporter:
         self, run: Path, engine: Engine, schedule: Schedule, state: TrainerState, ctx: DistContext, flags: Flags
     ) -> None:
         self.run, self._engine, self._schedule, self._state, self._ctx = run, engine, schedule, state, ctx
-        self._unread: list[StepOutput] = []
+        self._unread: list[tuple[StepOutput, int]] = []
         self._peak_flops = float(ctx.all_gather_floats([hardware.matmul_flops(ctx.device, engine.dtype)]).sum())
         self._start = (state.elapsed, self._fraction_done())
         with self._writing():
@@ -47,10 +46,7 @@ class Reporter:
     def add_step(self, output: StepOutput, predicted: int, tokens: int, flops: float) -> None:
         sums = self._state.sums
         sums.steps, sums.tokens, sums.flops = sums.steps + 1, sums.tokens + tokens, sums.flops + flops
-        sums.predicted += 0 if output.is_skipped else predicted
-        self._unread.append(output)
-        if output.is_skipped and self._engine.dtype != "fp16":
-            logger.warning(f"Step {self._state.step} was skipped: its loss or gradient is not finite")
+        self._unread.append((output, predicted))
         self._bar.move(self._bar_position())
         if self._profiler:
             self._profiler.step(is_last=self._fraction_done() >= 1)
@@ -116,11 +112,13 @@ class Reporter:
         """Add the losses one by one in a fixed order, so the sum doesn't depend on when this is called."""
         if not self._unread:
             return
-        own = torch.stack([output.loss for output in self._unread]).tolist()
+        own = torch.stack([output.loss for output, _ in self._unread]).tolist()
         by_step = self._ctx.all_gather_floats(own)[:: self._ctx.tensor_size].T.tolist()
-        for output, losses in zip(self._unread, by_step, strict=True):
-            self._state.sums.loss += 0.0 if output.is_skipped else math.fsum(losses)
-        norm = float(self._unread[-1].grad_norm)
+        for (output, predicted), losses in zip(self._unread, by_step, strict=True):
+            if not output.is_skipped:
+                self._state.sums.loss += math.fsum(losses)
+                self._state.sums.predicted += predicted
+        norm = self._unread[-1][0].norm.value
         self._state.grad_norm = norm if math.isfinite(norm) else None
         self._unread.clear()
 
@@ -153,11 +151,12 @@ def describe_start(run: Path, flags: Flags, task: Task, engine: Engine, plan: Ba
         "ranks": f"{ctx.size}{tensor_groups} ({hardware.device_name(ctx.device)})",
         "global batch": plan.describe(),
         "precision": f"{engine.dtype}, ZeRO stage {zero_stage(engine.config)}"
-        + (", optimizer offloaded" if offloads(engine.config) else ""),
+        + (", optimizer offloaded" if offloads(engine.config) else "")
+        + (", compiled" if engine.model.options.compiler else ""),
         "schedule": f"{' or '.join(limits)}, {flags.optimizer} at {flags.lr:g}, {flags.lr_schedule}",
     }
     logger.info(f"Run {run}" + "".join(f"\n  {name:<13}{text}" for name, text in lines.items()))
-    if flags.compile and not compilation.suits(ctx.device):
+    if flags.compile is True and not engine.model.kernels.compiles:
         logger.info("--compile applies to GPUs alone, since it makes a CPU slower; the layers run uncompiled")
     if memory := zero_choice.gpu_memory(ctx.device):
         room = memory - torch.cuda.max_memory_reserved()

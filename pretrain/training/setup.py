@@ -21,10 +21,10 @@ from pretrain.distributed import consistency, hardware
 from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
 from pretrain.experiment.directory import RunDirectory, RunMetadata
-from pretrain.model.attention.varlen import trusts_fast_kernel
+from pretrain.model import kernels
 from pretrain.model.packing import ForwardOptions, fixed_shape_for
 from pretrain.tasks.base import Task
-from pretrain.training import fork
+from pretrain.training import auto_compile, fork
 from pretrain.training.auto_microbatch import engine_that_fits
 from pretrain.training.job_config import JobConfig
 from pretrain.training.schedule import warmup_steps
@@ -118,9 +118,8 @@ class Setup:
     def engine(self, task: Task, flags: Flags, metadata: RunMetadata) -> tuple[Engine, BatchPlan]:
         def make(plan: BatchPlan) -> Engine:
             model = task.build_model()
-            model.options = ForwardOptions(
-                recompute=flags.gradient_checkpointing, compiled=flags.compile, fast_kernel=is_trusted
-            )
+            compiler = auto_compile.compiler_for(flags, plan, deepspeed_file.zero_stage(template), chosen)
+            model.options = ForwardOptions(recompute=flags.gradient_checkpointing, compiler=compiler, kernels=chosen)
             if flags.fixed_shapes:
                 largest = task.largest_batch(plan)
                 shape = fixed_shape_for(largest.num_tokens, largest.num_targets)
@@ -129,16 +128,20 @@ class Setup:
             config = deepspeed_file.filled_in(
                 template, flags.part(EngineFlags), plan, bucket=model.weight_count, **values
             )
-            return Engine(model, config, ctx, flags.optimizer == "muon", timedelta(minutes=flags.timeout_minutes))
+            # A run keeps each weight with the optimizer whose state it has.
+            by_muon = [] if flags.optimizer != "muon" else saved.by_muon() if saved else model.matrices
+            return Engine(model, config, ctx, by_muon, timedelta(minutes=flags.timeout_minutes))
 
         resumed, ctx, template = self._resumed, self._ctx, self._job.ds_template
         state = self._saved
         share = ctx.on_main if task.fits_first_weights else ctx.local_main_first
         weights = None if state else share(task.init_weights)
-        is_trusted = trusts_fast_kernel(task.spec.config, ctx.device, hardware.TORCH_TYPES[metadata.dtype])
+        saved = SavedState(checkpoints.folder_of(resumed.run.path, state.step)) if resumed and state else None
+        chosen = kernels.for_device(ctx.device).checked(
+            task.spec.config, ctx.device, hardware.TORCH_TYPES[metadata.dtype]
+        )
         engine, plan = engine_that_fits(make, task, metadata.split, flags.max_seq_length, ctx)
-        if resumed and state:
-            saved = SavedState(checkpoints.folder_of(resumed.run.path, state.step))
+        if saved and state:
             engine.restore(saved, state.step, state.skipped_steps, state.loss_scaler)
         else:
             engine.load(weights or ())

@@ -12,7 +12,7 @@ import numpy as np
 from loguru import logger
 
 from pretrain import files
-from pretrain.backend.engine import Engine
+from pretrain.backend.engine import Engine, StepOutput
 from pretrain.checkpoint import checkpoints, exports
 from pretrain.checkpoint.saver import Saver
 from pretrain.checkpoint.trainer_state import TrainerState
@@ -25,6 +25,7 @@ from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
 from pretrain.model.language_model import LanguageModel
 from pretrain.tasks.base import EvalResult, Task
+from pretrain.training import auto_compile
 from pretrain.training.advice import way_back
 from pretrain.training.next_steps import Examples
 from pretrain.training.prefetch import BatchPrefetcher, StepBatches
@@ -79,6 +80,7 @@ class Trainer:
         self.prefetcher = BatchPrefetcher(loader, lambda x: self.engine.model.copy_ahead(self.task.collate(x)))
         self._checked_step, self._is_finite = 0, True
         self.examples: Examples = []
+        self._uncounted: list[tuple[int, StepOutput]] = []
         self._origin, self._saved_at = time.perf_counter() - state.elapsed, state.elapsed
 
     def train(self) -> int:
@@ -86,6 +88,8 @@ class Trainer:
         flags, state = self.flags, self.state
         self._begin()
         self._upcoming = self._next_step()
+        self._set_forward_options(validating=False)
+        auto_compile.check_first_step(self.engine, self._upcoming.data.batches[0], self.ctx)
         while not self._is_finished():
             self._train_step()
             if state.step % flags.log_every == 0 or self._is_finished():
@@ -170,18 +174,30 @@ class Trainer:
         output = self.engine.step(step.data.batches, step.num_targets, state.lr, seed, step_losses, group_lrs)
         self._position = step.data.position
         state.tokens += step.num_tokens
-        state.skipped_steps += output.is_skipped
-        state.skipped_in_a_row = state.skipped_in_a_row + 1 if output.is_skipped else 0
+        self._uncounted.append((state.step, output))
         self._upcoming = self._next_step(output.forward_seconds, began)
         state.is_decay_start = self.schedule.is_decay_start(state.step, state.clock, state.elapsed + state.step_seconds)
         self.reporter.add_step(output, step.num_targets, step.num_tokens, step.flops)
-        most_skipped = _MOST_SKIPPED_IN_FP16 if self.engine.dtype == "fp16" else _MOST_SKIPPED_IN_A_ROW
-        if output.is_scale_at_floor or state.skipped_in_a_row >= most_skipped:
-            self.reporter.log_training()
-            self.saver.wait()
-            raise _skipped_too_often(state, output.is_scale_at_floor, self._run)
+        self._count_skips(leave_newest=output.is_pending)
+
+    def _count_skips(self, leave_newest: bool = False) -> None:
+        """A skip that the device decides is read a step late, so that its queue never drains."""
+        state, is_fp16 = self.state, self.engine.dtype == "fp16"
+        while len(self._uncounted) > leave_newest:
+            step, output = self._uncounted.pop(0)
+            state.skipped_steps += output.is_skipped
+            state.skipped_in_a_row = state.skipped_in_a_row + 1 if output.is_skipped else 0
+            if output.is_skipped and not is_fp16:
+                logger.warning(f"Step {step} was skipped: its loss or gradient is not finite")
+            is_at_floor = output.is_skipped and output.has_lowest_scale
+            if is_at_floor or state.skipped_in_a_row >= (_MOST_SKIPPED_IN_FP16 if is_fp16 else _MOST_SKIPPED_IN_A_ROW):
+                state.skipped_steps += sum(later.is_skipped for _, later in self._uncounted)
+                self.reporter.log_training()
+                self.saver.wait()
+                raise _skipped_too_often(replace(state, step=step), is_at_floor, self._run)
 
     def _log_training(self) -> None:
+        self._count_skips()
         loss = self.reporter.log_training()
         if self.state.diverged_at is not None or loss > self._highest_sane_loss():
             self._check_health()
@@ -194,6 +210,7 @@ class Trainer:
     def _check_health(self) -> None:
         """Score the present weights on the next micro-batch, since a step's own loss is from before its update."""
         state = self.state
+        self._count_skips()
         if self._checked_step == state.step:
             return
         batch = self._upcoming.data.batches[0]

@@ -6,23 +6,32 @@ from unittest.mock import patch
 
 import torch
 
-from pretrain.backend import device_gradients, flat_gradients, muon
-from pretrain.model import compilation
+from pretrain.backend import flat_step, muon
+from pretrain.distributed.collectives import Collectives
+from pretrain.model import compilation, kernels
 from tests import faults
+
+
+def gpu_kernels():
+    return patch.object(kernels, "for_device", lambda device: kernels.GpuKernels())
 
 
 @contextmanager
 def gpu_step():
-    made, initialise = [], device_gradients.DeviceGradients.__init__
+    made = []
     with (
-        patch.object(flat_gradients, "applies", lambda engine: False),
-        patch.object(device_gradients, "suits", lambda device: True),
-        patch.object(device_gradients.DeviceGradients, "__init__", lambda *x: made.append(initialise(*x))),
-        patch.object(device_gradients, "_ELEMENTS_PER_COPY", 5000),
+        gpu_kernels(),
+        patch.object(flat_step, "collectives_for", lambda device: made.append(None) or Collectives()),
+        patch.object(flat_step, "_ELEMENTS_PER_COPY", 5000),
+        small_buckets(),
         batched_muon(),
     ):
         yield
     assert made
+
+
+def small_buckets():
+    return patch.multiple(flat_step, _BUCKET_ELEMENTS=5000, _BUCKET_ELEMENTS_PER_RANK=1)
 
 
 def batched_muon():
@@ -52,7 +61,7 @@ def compiling(backend=None):
 
     torch.compiler.reset()
     with (
-        patch.object(compilation, "suits", lambda device: True),
+        gpu_kernels(),
         patch.object(compilation, "compiled", functools.cache(compilation.compiled.__wrapped__)),
         patch.object(torch, "compile", functools.partial(torch.compile, backend=backend or keep, fullgraph=True)),
     ):

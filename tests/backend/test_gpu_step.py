@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import re
 
 import pytest
 import torch
@@ -13,8 +14,11 @@ from pretrain.backend import compat, zero_choice
 from pretrain.backend.engine import Engine
 from pretrain.config.deepspeed_file import offloads
 from pretrain.config.flags import Flags
+from pretrain.distributed.collectives import Collectives
 from pretrain.model import hf_models
+from pretrain.model.main_grad import MainGrad, MainGrads
 from pretrain.train import train
+from tests.backend.gpu_paths import gpu_step
 from tests.case_runner import run_case
 from tests.jobs import assert_same_run, column, run_cases, tiny
 
@@ -23,6 +27,7 @@ COMMON = {"optimizer": "muon", "weight_decay": 0.1, "max_grad_norm": 0.5}
 ON_TWO_RANKS = {
     "zero1": {"ds_config": "zero1", "batch_size": 4},
     "offload+micro": {"batch_size": 2, "global_batch_size": 8},
+    "zero1+micro": {"ds_config": "zero1", "batch_size": 2, "global_batch_size": 8, "gradient_checkpointing": True},
     "zero3": {"ds_config": "zero3", "batch_size": 4, "fault": f"{HERE}:batched_muon"},
 }
 TIMEOUT_MINUTES = 17
@@ -46,6 +51,19 @@ def checking_timeouts():
         yield
 
 
+@contextlib.contextmanager
+def checking_overlap():
+    """Check that the buckets leave once a step, and the first of them before the first layer has its gradients."""
+    events, take, start = [], MainGrads.take, Collectives.start_reduce_scatter
+    with gpu_step(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(MainGrads, "take", lambda *x: events.append("g") or take(*x))
+        patch.setattr(Collectives, "start_reduce_scatter", lambda *x: events.append("S") or start(*x))
+        yield
+    step = "".join(events[: len(events) // 6])
+    weights = step.count("g") // 2
+    assert "".join(events) == 6 * step and step.count("S") > 4 and weights < step.index("S") < 1.6 * weights
+
+
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder, fault = tmp_path_factory.mktemp("gpu_step"), {"fault": f"{HERE}:gpu_step"}
@@ -53,6 +71,10 @@ def job(tmp_path_factory):
     cases["stop"] = cases["zero1"] | {"run_name": "resumed", "stop_at": 3}
     cases["resume"] = {"load_checkpoint_dir": str(folder / "resumed"), **fault}
     cases["nan"] = tiny(folder, "nan", ds_config="zero1", dtype="bf16", fault=f"{HERE}:gpu_step_with_a_nan")
+    for name in ("zero1", "zero1_offload"):
+        nan = {"ds_config": name, "log_every": 6, "fault": f"{HERE}:gpu_step_with_a_nan"}
+        cases[f"nan_{name}"] = tiny(folder, f"nan_{name}", **COMMON | nan)
+    cases["overlap"] = cases["zero1+micro"] | {"run_name": "overlap", "fault": f"{__name__}:checking_overlap"}
     timed = {"timeout_minutes": TIMEOUT_MINUTES, "num_iterations": 1, "fault": f"{__name__}:checking_timeouts"}
     cases |= {f"timeout{n}": tiny(folder, f"timeout{n}", ds_config="zero1", tensor_parallel=n, **timed) for n in (1, 2)}
     return folder, run_cases(folder, cases), train(**tiny(folder, "reference", **COMMON))
@@ -75,6 +97,30 @@ def test_a_nan_on_one_rank_skips_the_step_on_all(job):
     assert column(job[0] / "nan", "skipped_steps") == [0, 0, 1, 1, 1, 1]
 
 
+def test_a_skip_on_the_device_that_is_read_late_equals_the_hosts(job):
+    late, at_once = job[0] / "nan_zero1", job[0] / "nan_zero1_offload"
+    assert column(late, "skipped_steps") == [1] and "Step 3 was skipped" in (late / "train.log").read_text()
+    assert_same_run(late, at_once, 1e-6)
+
+
+def test_steps_that_are_read_late_still_end_a_run_that_skips_them_all(tmp_path):
+    flags = {"ds_config": "zero1", "num_iterations": 30, "log_every": 30, "fault": "tests.faults:nan_from_third_step"}
+    code, message = run_case(tiny(tmp_path, **flags))
+    assert code == 1 and "at step 12" in message and "10 steps in a row" in message
+
+
+def test_gradients_travel_during_the_last_backward_pass(job):
+    assert job[1]["overlap"][0] == 0
+
+
+def test_bf16_micro_steps_add_up_in_fp32(tmp_path, monkeypatch):
+    kinds, add = set(), MainGrad.add
+    monkeypatch.setattr(MainGrad, "add", lambda self, x: kinds.add((x.dtype, self.total.dtype)) or add(self, x))
+    with gpu_step():
+        train(**tiny(tmp_path, ds_config="zero1", dtype="bf16", gradient_accumulation_steps=2, num_iterations=1))
+    assert kinds == {(torch.bfloat16, torch.float32)}
+
+
 def test_the_timeout_reaches_the_groups_that_deepspeed_makes(job):
     assert [job[1][f"timeout{n}"][0] for n in (1, 2)] == [0, 0]
 
@@ -82,7 +128,8 @@ def test_the_timeout_reaches_the_groups_that_deepspeed_makes(job):
 @pytest.mark.parametrize(
     ("dtype", "ds_config", "micro_steps"),
     [
-        ("bf16", "zero1_offload", 2),
+        ("bf16", "zero1", 2),
+        pytest.param("bf16", "zero1_offload", 2, marks=pytest.mark.full),
         pytest.param("fp16", "zero1", 1, marks=pytest.mark.full),
         pytest.param("bf16", "zero1", 1, marks=pytest.mark.full),
         pytest.param("fp16", "zero1_offload", 2, marks=pytest.mark.full),
@@ -101,16 +148,26 @@ def small(**flags):
     return Flags(**sizes | flags)
 
 
+# These call `alertNotDeterministic` in torch's CUDA source, for some or all arguments. Of the NLL losses, only the
+# spatial one does.
+NEVER_DETERMINISTIC = re.compile(
+    "pool|upsample|reflection_pad|grid_sampler|nll_loss2d|ctc_loss|embedding_bag|^put_|histc|bincount|median|kthvalue"
+    "|cumsum|scatter_reduce|index_reduce"
+)
+
+
 @pytest.mark.parametrize(
     "flags",
     [
-        {"arch": "modernbert", "optimizer": "muon", "sampled_vocabulary": 512, "ds_config": "zero1"},
+        {"arch": "modernbert", "optimizer": "muon", "sampled_vocabulary": 512, "gradient_accumulation_steps": 2},
+        *(pytest.param({"arch": arch}, marks=pytest.mark.full) for arch in ("roberta", "gpt2")),
         pytest.param({"gradient_accumulation_steps": 2, "ds_config": "zero1_offload"}, marks=pytest.mark.full),
     ],
 )
-def test_a_step_waits_for_the_device_once(flags):
-    step = gpu_estimate.our_step(small(**flags), flags["ds_config"])
-    assert [x.name for x in step if x.is_sync] == ["transfer"]
+def test_a_step_is_deterministic_and_waits_for_the_device_only_with_offload(flags):
+    step = gpu_estimate.our_step(small(**flags), flags.get("ds_config", "zero1"))
+    assert [x.name for x in step if x.is_sync] == ["transfer"] * ("ds_config" in flags)
+    assert not [x.name for x in step if NEVER_DETERMINISTIC.search(x.name)]
     assert sum(x.name == "_flash_attention_forward" for x in step) == 2 * flags.get("gradient_accumulation_steps", 1)
 
 

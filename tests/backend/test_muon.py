@@ -1,7 +1,13 @@
 import pytest
 import torch
+import transformers
 
 from pretrain.backend.muon import orthogonalised
+from pretrain.backend.shards import SavedState
+from pretrain.model import hf_models, packed_model
+from pretrain.model.packed_model import PackedModel
+from pretrain.train import train
+from tests.jobs import tiny
 
 
 @pytest.mark.parametrize("rank", [1, 5, 32])
@@ -22,3 +28,34 @@ def test_singular_values_end_near_one(dtype):
 
 def test_no_gradient_gives_no_update():
     assert not orthogonalised(torch.zeros(8, 32), torch.float32).any()
+
+
+@pytest.fixture
+def untied(tmp_path):
+    source = train(**tiny(tmp_path, "first", ds_config="zero1", num_iterations=1)) / "model"
+    model = transformers.AutoModelForMaskedLM.from_pretrained(source)
+    model.config.tie_word_embeddings = False
+    hf_models.new_model(model.config).save_pretrained(source)
+    flags = {"dataset": "sample", "max_seq_length": 48, "ds_config": "zero1", "optimizer": "muon", "eval_every": 0}
+    return flags | {"init_from": source, "checkpoint_dir": tmp_path, "num_iterations": 1}
+
+
+def test_an_untied_head_goes_to_adam_but_a_stored_run_keeps_its_optimizer(untied, monkeypatch):
+    def has_muon(run, step):
+        by_muon = SavedState(run / f"global_step{step}").by_muon()
+        assert "lm_head.dense.weight" in by_muon
+        return "lm_head.decoder.weight" in by_muon
+
+    assert not has_muon(train(**untied), 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(packed_model, "_output_weight", lambda model: None)  # as releases up to 0ff9a9e had it
+        stored = train(**untied)
+    assert has_muon(train(load_checkpoint_dir=stored, num_iterations=2), 2)
+
+
+def test_a_classifiers_output_layer_is_no_matrix_of_muons():
+    config = transformers.BertConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    classifier, bare = (
+        PackedModel(x(config)).matrices for x in (transformers.BertForSequenceClassification, transformers.BertModel)
+    )
+    assert [f"bert.{name}" for name in bare] == classifier

@@ -1,5 +1,7 @@
 """Faults of a job on GPUs, raised in a real job on the CPU. Each is a context manager, for a case's `fault`."""
 
+import threading
+import time
 from contextlib import contextmanager
 from datetime import timedelta
 from unittest.mock import patch
@@ -7,7 +9,9 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
+from pretrain.backend.engine import Engine
 from pretrain.cli import main
+from pretrain.distributed.transfers import Marker
 from pretrain.training import auto_microbatch
 from pretrain.training.setup import Setup
 from tests.faults import changed_forward, is_last_rank
@@ -35,6 +39,38 @@ def last_rank_has_room_for_two_sequences():
         changed_forward(change),
         patch.object(auto_microbatch, "tries_first", lambda device: True),
         patch.object(auto_microbatch, "_STRAGGLER_WAIT", timedelta(seconds=2)),
+    ):
+        yield
+
+
+@contextmanager
+def gpus_hang_in_the_third_step():
+    """As in a collective that never ends: each rank is alive, and its GPU's queue stands still."""
+    has_hung = threading.Event()
+
+    def hang(call, batch, loss):
+        if call == 3:
+            has_hung.set()
+            time.sleep(3600)
+        return loss
+
+    with changed_forward(hang), patch.object(Marker, "wait", lambda self: time.sleep(3600 * has_hung.is_set())):
+        yield
+
+
+@contextmanager
+def connecting_takes_memory():
+    """As NCCL does: a step that first uses its collectives fails once the largest batch has filled the memory."""
+    sizes, step = [], Engine.step
+
+    def first_step(*arguments, **options):
+        assert sizes[:1] in ([], [1]), "the first step came after a large batch"
+        return step(*arguments, **options)
+
+    with (
+        changed_forward(lambda call, batch, loss: sizes.append(len(batch.lengths)) or loss),
+        patch.object(auto_microbatch, "tries_first", lambda device: True),
+        patch.object(Engine, "step", first_step),
     ):
         yield
 

@@ -3,7 +3,13 @@ import pytest
 from pretrain import files
 from pretrain.train import train
 from tests import forks, jobs
-from tests.launch.gpu_faults import last_rank_has_room_for_two_sequences, nccl_fails_at_the_start, train_within
+from tests.launch.gpu_faults import (
+    connecting_takes_memory,
+    gpus_hang_in_the_third_step,
+    last_rank_has_room_for_two_sequences,
+    nccl_fails_at_the_start,
+    train_within,
+)
 
 
 def two_ranks(fault, folder, **flags):
@@ -34,3 +40,18 @@ def test_a_rank_that_alone_runs_out_in_lockstep_ends_the_job(tmp_path):
         first.ends_with(1)
     assert "on only some ranks; start again with --batch_size 2 --gradient_accumulation_steps 2" in output
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.full
+def test_a_hung_gpu_leaves_an_error_before_nccls_watchdog_would_abort(tmp_path):
+    with two_ranks(gpus_hang_in_the_third_step, tmp_path, ds_config="zero1", timeout_minutes=0.3) as ranks:
+        for rank in ranks:
+            rank.ends_with(1)
+    errors = [(tmp_path / f"run/errors/rank{rank}.log").read_text() for rank in range(2)]
+    assert any("GPU has finished nothing" in text and "in hang" in text for text in errors)
+
+
+def test_the_collectives_are_first_used_before_the_largest_batch(tmp_path):
+    with two_ranks(connecting_takes_memory, tmp_path, ds_config="zero1", num_iterations=1) as ranks:
+        for rank in ranks:
+            rank.ends_with(0)

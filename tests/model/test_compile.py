@@ -8,7 +8,8 @@ from pretrain import UsageError
 from pretrain.data.duplicates import with_duplicates
 from pretrain.data.masking import as_causal
 from pretrain.data.tokenization import Vocabulary
-from pretrain.model.attention import varlen
+from pretrain.model.compilation import Compiler
+from pretrain.model.kernels import CpuKernels, GpuKernels
 from pretrain.model.language_model import LanguageModel
 from pretrain.model.packed_model import PackedModel
 from pretrain.model.packing import ForwardOptions, fixed_shape_for, shaped_for
@@ -39,19 +40,18 @@ def test_compiled_layers_equal_the_stock_class_and_serve_every_batch_shape(arch,
     stock = make(arch, tokenizer)
     first, *others = batch_for(stock, tokenizer), batch_for(stock, tokenizer, MOSTLY_SHORT)
     with compiling(backend) as graphs:
-        assert_same(ours(stock, first, compiled=True), theirs(stock, first))
+        assert_same(ours(stock, first, compiler=Compiler()), theirs(stock, first))
         with torch.compiler.set_stance("fail_on_recompile"):
             for batch in others + varied_batches(stock, tokenizer, 3):
-                assert_same(ours(stock, batch, compiled=True), theirs(stock, batch))
+                assert_same(ours(stock, batch, compiler=Compiler()), theirs(stock, batch))
     is_empty = [not any(node.op.startswith("call") for node in x.graph.nodes) for x in graphs]
     assert backend or is_empty == [False, True, False]  # the block, GPT-2's empty head, and the loss
 
 
 @full
 @pytest.mark.parametrize(("arch", "is_fixed"), [("modernbert", False), ("modernbert", True), ("roberta", False)])
-def test_the_flash_path_is_compiled_once_for_all_lengths_and_windows(arch, is_fixed, tokenizer, monkeypatch):
+def test_the_flash_path_is_compiled_once_for_all_lengths_and_windows(arch, is_fixed, tokenizer):
     """Meta tensors take a GPU's path. The graphs are the kinds of layer, the head and the loss."""
-    monkeypatch.setattr(varlen, "applies", lambda *arguments: True)
     stock = make(arch, tokenizer, dropout=0.1 * (arch == "roberta"), device="meta").bfloat16()
     model, shape = LanguageModel(stock), (768, 192) if is_fixed else None
     # torch can't trace the backward pass of the plain cross-entropy on meta tensors.
@@ -59,18 +59,21 @@ def test_the_flash_path_is_compiled_once_for_all_lengths_and_windows(arch, is_fi
     with compiling("aot_eager" if arch == "roberta" else None):
         before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
         for window, batch in enumerate(varied_batches(stock, tokenizer, 5), 1):
-            model.options = ForwardOptions(window, sample, compiled=True, fast_kernel=True, fixed_shape=shape)
+            model.options = ForwardOptions(
+                window, sample, compiler=Compiler(), kernels=GpuKernels(True), fixed_shape=shape
+            )
             model(batch).backward()
         assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - before == {"modernbert": 5, "roberta": 4}[arch]
 
 
 @full
 @pytest.mark.parametrize("shape", [None, (768, 192)])
-def test_the_flash_path_is_compiled_once_for_each_phase(shape, tokenizer, monkeypatch):
-    monkeypatch.setattr(varlen, "applies", lambda *arguments: True)
+def test_the_flash_path_is_compiled_once_for_each_phase(shape, tokenizer):
     stock, is_ordinary = make("modernbert", tokenizer, device="meta").bfloat16(), Vocabulary.of(tokenizer).is_ordinary
     model, masked = LanguageModel(stock), varied_batches(stock, tokenizer, 4)
-    model.options = ForwardOptions(duplicate_token_weight=0.4, compiled=True, fast_kernel=True, fixed_shape=shape)
+    model.options = ForwardOptions(
+        duplicate_token_weight=0.4, compiler=Compiler(), kernels=GpuKernels(True), fixed_shape=shape
+    )
     with compiling():
         for batches in (map(as_causal, masked), masked):
             first, *others = (with_duplicates(batch, is_ordinary) for batch in batches)
@@ -99,7 +102,7 @@ def test_recomputing_a_compiled_layer_draws_the_same_dropout_masks(tokenizer):
     with compiling("inductor"):
         for recompute in (False, True):
             torch.manual_seed(1)
-            results.append(ours(stock, batch_for(stock, tokenizer), compiled=True, recompute=recompute))
+            results.append(ours(stock, batch_for(stock, tokenizer), compiler=Compiler(), recompute=recompute))
     assert_same(*results, tolerance=1e-6)
 
 
@@ -109,11 +112,11 @@ def test_a_cpu_says_that_it_does_not_compile_and_gives_the_same_run(tmp_path, lo
     assert_same_run(run, train(**tiny(tmp_path, "plain", dropout=0.1)))
 
 
-@pytest.mark.parametrize("way", ["blocks", "buckets", "sampled"])
+@pytest.mark.parametrize("way", ["fused", "buckets", "sampled"])
 @pytest.mark.parametrize("spare", [(1, 40), (300, 0), (0, 0)])
 def test_a_fixed_shape_changes_nothing(way, spare, tokenizer, monkeypatch):
     if way == "buckets":
-        monkeypatch.setattr("pretrain.model.attention._suits_blocks", lambda *arguments: False)
+        monkeypatch.setattr("pretrain.model.kernels.for_device", lambda device: GpuKernels())
     stock = make("modernbert", tokenizer)
     batch = batch_for(stock, tokenizer)
     shape = (batch.num_tokens + spare[0], batch.num_targets + spare[1])
@@ -150,7 +153,7 @@ def test_fixed_shapes_need_a_token_budget(tmp_path):
 def test_more_predictions_than_the_fixed_shape_holds_are_all_kept(tokenizer):
     stock = make("roberta", tokenizer)
     shape, batch = fixed_shape_for(200, 30), batch_for(stock, tokenizer, (2,) * 100)
-    assert batch.num_targets > shape[1] and shaped_for(batch, stock.device, shape).num_tokens == shape[0]
+    assert batch.num_targets > shape[1] and shaped_for(batch, CpuKernels(), shape).num_tokens == shape[0]
     assert_same(ours(stock, batch, fixed_shape=shape), theirs(stock, batch))
 
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from pretrain.batch import Batch
-from pretrain.model.attention import AttentionPattern, attend
+from pretrain.model.attention.blocks import attend
 from pretrain.model.dropout import dropout
-from pretrain.model.packing import PackedBatch
+from pretrain.model.packing import AttentionPattern, PackedBatch
 
 
 def packed(*lengths):

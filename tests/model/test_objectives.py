@@ -1,5 +1,6 @@
 """The causal phase and duplicate-token detection, against stock transformers on a padded batch."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,8 @@ from pretrain.batch import Batch
 from pretrain.data.duplicates import with_duplicates
 from pretrain.data.masking import as_causal
 from pretrain.data.tokenization import Vocabulary
-from pretrain.model import attention
+from pretrain.model.compilation import Compiler
+from pretrain.model.kernels import cpu
 from tests.backend.gpu_paths import compiling
 from tests.model.test_parity import MOSTLY_SHORT, assert_same, batch_for, loss_and_gradients, make, ours, padded
 
@@ -37,7 +39,7 @@ def stock_step(stock, batch, weight, mask_id):
     return loss.detach(), loss_and_gradients(stock, loss + weight * auxiliary / batch.num_targets)[1]
 
 
-@pytest.mark.parametrize("way", ["blocks", "buckets", "recomputed", "compiled", "fixed shape"])
+@pytest.mark.parametrize("way", ["fused", "blocks", "buckets", "recomputed", "compiled", "fixed shape"])
 @pytest.mark.parametrize(("is_causal", "weight"), [(True, 0), (False, WEIGHT), (True, WEIGHT)])
 def test_loss_and_gradients_equal_the_stock_class(is_causal, weight, way, tokenizer, monkeypatch):
     stock = make("modernbert", tokenizer)
@@ -46,11 +48,14 @@ def test_loss_and_gradients_equal_the_stock_class(is_causal, weight, way, tokeni
     expected = stock_step(stock, batch, weight, tokenizer.mask_token_id)
     if weight:
         batch = with_duplicates(batch, Vocabulary.of(tokenizer).is_ordinary)
-    if way == "buckets":
-        monkeypatch.setattr(attention, "_suits_blocks", lambda *arguments: False)
-    options = {"recompute": way == "recomputed", "compiled": way == "compiled", "duplicate_token_weight": weight}
+    monkeypatch.setattr(cpu, "_SHORTEST_FUSED", np.inf if way == "blocks" else 0)
+    options = {
+        "recompute": way == "recomputed",
+        "compiler": Compiler() if way == "compiled" else None,
+        "duplicate_token_weight": weight,
+    }
     options |= {"fixed_shape": (768, 192) if way == "fixed shape" else None, "window": 2 if is_causal else None}
-    with compiling(None):
+    with compiling(None) if way in ("buckets", "compiled") else nullcontext():
         assert_same(ours(stock, batch, **options), expected)
 
 

@@ -16,13 +16,15 @@ from pretrain.data.masking import Masking, NextToken
 from pretrain.data.rng import splitmix64
 from pretrain.data.sequences import Sequences
 from pretrain.data.tokenization import Vocabulary
-from pretrain.model import attention, blocked_head, head, hf_models, sampled_loss
+from pretrain.model import attention, blocked_head, head, hf_models, kernels, sampled_loss
 from pretrain.model.attention import blocks, varlen
+from pretrain.model.compilation import Compiler
 from pretrain.model.hf_models import write_model
+from pretrain.model.kernels import GpuKernels, cpu
 from pretrain.model.language_model import LanguageModel
 from pretrain.model.main_grad import MainGrad
 from pretrain.model.model_init import init_weights
-from pretrain.model.packing import ForwardOptions, PackedBatch
+from pretrain.model.packing import AttentionPattern, ForwardOptions, PackedBatch
 from pretrain.model.sampled_loss import VocabularySampler
 
 ARCHS = architecture_names()
@@ -81,13 +83,14 @@ def assert_same(found, expected, tolerance=1e-5):
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("way", ["blocks", "buckets", "recomputed", "vocabulary in blocks", "head in chunks"])
+@pytest.mark.parametrize("way", ["fused", "blocks", "buckets", "recomputed", "vocabulary in blocks", "head in chunks"])
 @pytest.mark.parametrize("arch", ARCHS)
 def test_loss_and_gradients_equal_the_stock_class(arch, way, tokenizer, monkeypatch):
     stock = make(arch, tokenizer)
     batch = batch_for(stock, tokenizer)
+    monkeypatch.setattr(cpu, "_SHORTEST_FUSED", 0 if way != "blocks" else np.inf)
     if way == "buckets":
-        monkeypatch.setattr(attention, "_suits_blocks", lambda *arguments: False)
+        monkeypatch.setattr(kernels, "for_device", lambda device: kernels.GpuKernels())
     if way == "vocabulary in blocks":
         monkeypatch.setattr(blocked_head, "_WORDS_PER_BLOCK", 70)
     if way == "head in chunks":
@@ -97,7 +100,9 @@ def test_loss_and_gradients_equal_the_stock_class(arch, way, tokenizer, monkeypa
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_stacked_short_sequences_equal_the_stock_class(arch, tokenizer):
+@pytest.mark.parametrize("shortest_fused", [0, np.inf])
+def test_short_sequences_equal_the_stock_class_fused_or_stacked(arch, shortest_fused, tokenizer, monkeypatch):
+    monkeypatch.setattr(cpu, "_SHORTEST_FUSED", shortest_fused)
     stock = make(arch, tokenizer)
     batch = batch_for(stock, tokenizer, MOSTLY_SHORT)
     assert_same(ours(stock, batch), theirs(stock, batch))
@@ -112,7 +117,7 @@ def test_stacking_takes_fewer_products_and_changes_no_dropout_mask(window, token
         monkeypatch.setattr(blocks, "_LARGEST_STACKED", largest)
         torch.manual_seed(0)
         results.append(ours(stock, batch, window=window))
-        packed, pattern = PackedBatch(batch, stock.device), attention.AttentionPattern(1, window=window)
+        packed, pattern = PackedBatch(batch, stock.device), AttentionPattern(1, window=window)
         products.append(len(blocks.BlockPlan(packed, pattern, False, torch.empty(1, 4, 8)).parts))
     assert products[0] < products[1] / 2
     assert_same(*results)
@@ -311,14 +316,14 @@ def test_on_a_gpu(arch, tokenizer):
     assert_same(ours(stock, batch), theirs(stock, batch), 1e-4)
     if attention.varlen.applies(stock.device, torch.bfloat16, 8):
         assert varlen.trusts_fast_kernel(stock.config, stock.device, torch.bfloat16)
-        assert_same(ours(stock.bfloat16(), batch, fast_kernel=True), theirs(stock, batch), 0.05)
-        assert_same(ours(stock, batch, fast_kernel=True, compiled=True), theirs(stock, batch), 0.05)
+        assert_same(ours(stock.bfloat16(), batch, kernels=GpuKernels(True)), theirs(stock, batch), 0.05)
+        assert_same(ours(stock, batch, kernels=GpuKernels(True), compiler=Compiler()), theirs(stock, batch), 0.05)
         assert varlen.trusts_fast_kernel(make(arch, tokenizer, dropout=0.1).config, stock.device, torch.bfloat16)
 
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
 def test_the_fused_sampled_loss_equals_cross_entropy_over_the_target_and_the_sample(dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(sampled_loss, "_ELEMENTS_PER_CHUNK", 7 * 40)
+    monkeypatch.setattr(cpu, "_ELEMENTS_PER_CHUNK", 7 * 40)
     torch.manual_seed(0)
     sample, targets = VocabularySampler.of(10**4 // np.arange(1, 101), 40).sample(0.3), np.arange(0, 90, 3)
     packed = PackedBatch(Batch(np.arange(30), np.array([30]), np.arange(30), targets), torch.device("cpu"))

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from pretrain.config.flags import ModelFlags
 from pretrain.model.architecture import Architecture, split_heads, token_settings
-from pretrain.model.attention import Attention, AttentionPattern, attention_for
-from pretrain.model.dropout import dropout, rate_of
-from pretrain.model.packing import PackedBatch
+from pretrain.model.attention import Attention
+from pretrain.model.dropout import rate_of
+from pretrain.model.kernels import Kernels, kernels_of
+from pretrain.model.packing import AttentionPattern, PackedBatch
 
 
 class Bert(Architecture):
@@ -32,7 +33,7 @@ class Bert(Architecture):
         types = packed.ids.new_zeros(1) if packed.batch.types is None else packed.to_device(packed.batch.types)
         hidden = embeddings.word_embeddings(packed.ids) + embeddings.token_type_embeddings(types)
         hidden = hidden + embeddings.position_embeddings(packed.positions + self.first_position(model.config))
-        hidden = dropout(embeddings.LayerNorm(hidden), embeddings.dropout)
+        hidden = kernels_of(packed).dropout(embeddings.LayerNorm(hidden), embeddings.dropout)
         for number, layer in enumerate(layers):
             window = packed.options.window if number % 3 else None
             hidden = packed.run_layer(_layer, hidden, layer, window, layer is layers[-1])
@@ -57,21 +58,22 @@ def sizes(flags: ModelFlags) -> dict[str, int]:
 def _layer(hidden: Tensor, packed: PackedBatch, layer: Any, window: int | None, only_predicted: bool) -> Tensor:
     head_size = layer.attention.self.attention_head_size
     pattern = AttentionPattern(head_size**-0.5, rate_of(layer.attention.self.dropout), window)
-    attention = attention_for(packed, pattern, only_predicted, hidden.dtype, head_size)
-    return packed.maybe_compile(_forward)(hidden, layer, attention)
+    kernels = kernels_of(packed)
+    attention = kernels.attention(packed, pattern, only_predicted, hidden.dtype)
+    return packed.maybe_compile(_forward)(hidden, layer, kernels, attention)
 
 
-def _forward(hidden: Tensor, layer: Any, attention: Attention) -> Tensor:
+def _forward(hidden: Tensor, layer: Any, kernels: Kernels, attention: Attention) -> Tensor:
     linears, head_size = layer.attention.self, layer.attention.self.attention_head_size
     key, value = split_heads(linears.key, hidden, head_size), split_heads(linears.value, hidden, head_size)
     hidden = attention.select(hidden)
     attended = attention(split_heads(linears.query, hidden, head_size), key, value)
-    hidden = _add_and_norm(layer.attention.output, attended, hidden)
-    return _add_and_norm(layer.output, layer.intermediate(hidden), hidden)
+    hidden = _add_and_norm(layer.attention.output, attended, hidden, kernels)
+    return _add_and_norm(layer.output, layer.intermediate(hidden), hidden, kernels)
 
 
-def _add_and_norm(output: Any, hidden: Tensor, residual: Tensor) -> Tensor:
-    return output.LayerNorm(dropout(output.dense(hidden), output.dropout) + residual)
+def _add_and_norm(output: Any, hidden: Tensor, residual: Tensor, kernels: Kernels) -> Tensor:
+    return output.LayerNorm(kernels.dropout(output.dense(hidden), output.dropout) + residual)
 
 
 ARCHITECTURE = Bert()

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from pretrain.config.flags import ModelFlags
 from pretrain.model.architecture import Architecture, split_heads, token_settings
-from pretrain.model.attention import Attention, AttentionPattern, attention_for
-from pretrain.model.dropout import dropout, rate_of
-from pretrain.model.packing import PackedBatch
+from pretrain.model.attention import Attention
+from pretrain.model.dropout import rate_of
+from pretrain.model.kernels import Kernels, kernels_of
+from pretrain.model.packing import AttentionPattern, PackedBatch
 
 
 class Gpt2(Architecture):
@@ -31,7 +32,7 @@ class Gpt2(Architecture):
 
     def encode(self, model: Any, packed: PackedBatch) -> Tensor:
         body = model.base_model
-        hidden = dropout(body.wte(packed.ids) + body.wpe(packed.positions), body.drop)
+        hidden = kernels_of(packed).dropout(body.wte(packed.ids) + body.wpe(packed.positions), body.drop)
         for block in body.h:
             hidden = packed.run_layer(_block, hidden, block, model.config.activation_function)
         return body.ln_f(hidden.index_select(0, packed.predicted))
@@ -47,18 +48,19 @@ class Gpt2(Architecture):
 
 def _block(hidden: Tensor, packed: PackedBatch, block: Any, activation: str) -> Tensor:
     pattern = AttentionPattern(block.attn.scaling, rate_of(block.attn.attn_dropout), causal=True)
-    attention = attention_for(packed, pattern, False, hidden.dtype, block.attn.head_dim)
-    return packed.maybe_compile(_forward)(hidden, block, attention, activation)
+    kernels = kernels_of(packed)
+    attention = kernels.attention(packed, pattern, False, hidden.dtype)
+    return packed.maybe_compile(_forward)(hidden, block, kernels, attention, activation)
 
 
-def _forward(hidden: Tensor, block: Any, attention: Attention, activation: str) -> Tensor:
+def _forward(hidden: Tensor, block: Any, kernels: Kernels, attention: Attention, activation: str) -> Tensor:
     attn, mlp = block.attn, block.mlp
     attended = attention(*split_heads(attn.c_attn, block.ln_1(hidden), attn.head_dim).chunk(3, 1))
-    hidden = hidden + dropout(attn.c_proj(attended), attn.resid_dropout)
+    hidden = hidden + kernels.dropout(attn.c_proj(attended), attn.resid_dropout)
     inner = mlp.c_fc(block.ln_2(hidden))
     # The stock "gelu_new" is this function, spelt out in eight operations.
     inner = F.gelu(inner, approximate="tanh") if activation == "gelu_new" else mlp.act(inner)
-    return hidden + dropout(mlp.c_proj(inner), mlp.dropout)
+    return hidden + kernels.dropout(mlp.c_proj(inner), mlp.dropout)
 
 
 ARCHITECTURE = Gpt2()

@@ -14,9 +14,9 @@ from pretrain.config.flags import ModelFlags
 from pretrain.errors import UsageError
 from pretrain.model.architecture import Architecture, split_heads, token_settings
 from pretrain.model.architectures.bert import sizes
-from pretrain.model.attention import Attention, AttentionPattern, attention_for
-from pretrain.model.dropout import dropout
-from pretrain.model.packing import PackedBatch
+from pretrain.model.attention import Attention
+from pretrain.model.kernels import Kernels, kernels_of
+from pretrain.model.packing import AttentionPattern, PackedBatch
 
 
 class ModernBert(Architecture):
@@ -42,7 +42,9 @@ class ModernBert(Architecture):
     def last_two_states(self, model: Any, packed: PackedBatch) -> tuple[Tensor, Tensor]:
         """Return the last layer's input for all tokens, and the final hidden states of the predicted ones."""
         body = model.base_model
-        hidden = dropout(body.embeddings.norm(body.embeddings.tok_embeddings(packed.ids)), body.embeddings.drop)
+        hidden = kernels_of(packed).dropout(
+            body.embeddings.norm(body.embeddings.tok_embeddings(packed.ids)), body.embeddings.drop
+        )
         rotations = {}
         for kind in dict.fromkeys(model.config.layer_types):
             with _without_tf32():
@@ -94,18 +96,18 @@ def _layer(
 ) -> Tensor:
     head_size, rate = layer.attn.head_dim, layer.attn.attention_dropout if layer.training else 0.0
     pattern = AttentionPattern(head_size**-0.5, rate, window, packed.batch.is_causal)
-    attention = attention_for(packed, pattern, only_predicted, hidden.dtype, head_size)
-    return packed.maybe_compile(_forward)(hidden, layer, attention, cos, sin)
+    kernels = kernels_of(packed)
+    attention = kernels.attention(packed, pattern, only_predicted, hidden.dtype)
+    return packed.maybe_compile(_forward)(hidden, layer, kernels, attention, cos, sin)
 
 
-def _forward(hidden: Tensor, layer: Any, attention: Attention, cos: Tensor, sin: Tensor) -> Tensor:
-    head_size = layer.attn.head_dim
-    query, key, value = split_heads(layer.attn.Wqkv, layer.attn_norm(hidden), head_size).chunk(3, 1)
-    query, key = (torch.addcmul(x * cos, x.roll(head_size // 2, -1), sin) for x in (query, key))
+def _forward(hidden: Tensor, layer: Any, kernels: Kernels, attention: Attention, cos: Tensor, sin: Tensor) -> Tensor:
+    qkv = split_heads(layer.attn.Wqkv, layer.attn_norm(hidden), layer.attn.head_dim)
+    query, key, value = kernels.rotate(qkv, cos, sin)
     query, hidden = attention.select(query), attention.select(hidden)
-    hidden = hidden + dropout(layer.attn.Wo(attention(query, key, value)), layer.attn.out_drop)
+    hidden = hidden + kernels.dropout(layer.attn.Wo(attention(query, key, value)), layer.attn.out_drop)
     inner, gate = layer.mlp.Wi(layer.mlp_norm(hidden)).chunk(2, -1)
-    return hidden + layer.mlp.Wo(dropout(layer.mlp.act(inner.contiguous()) * gate, layer.mlp.drop))
+    return hidden + layer.mlp.Wo(kernels.dropout(layer.mlp.act(inner.contiguous()) * gate, layer.mlp.drop))
 
 
 ARCHITECTURE = ModernBert()

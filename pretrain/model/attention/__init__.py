@@ -1,17 +1,9 @@
-"""Attention for packed (unpadded) batches stays within each sequence, with a backend chosen for the device."""
+"""Attention for packed (unpadded) batches stays within each sequence, by the backend that the kernels choose."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
-import torch
 from torch import Tensor
-
-from pretrain.model.attention import blocks, buckets, varlen
-from pretrain.model.packing import AttentionPattern, PackedBatch
-
-# Beyond this length, blockwise attention stores too many weights; torch's fused CPU kernel stores none.
-_LONGEST_BLOCK = 1024
 
 
 @dataclass(frozen=True)
@@ -32,26 +24,3 @@ class Attention:
             return self.kernel(query, key, value).flatten(1)
         query = query.new_zeros(key.shape).index_copy(0, self.predicted, query)
         return self.select(self.kernel(query, key, value).flatten(1))
-
-
-def attention_for(
-    packed: PackedBatch, pattern: AttentionPattern, only_predicted: bool, dtype: torch.dtype, head_size: int
-) -> Attention:
-    """With `only_predicted`, the query and the result have rows for the predicted tokens alone."""
-    predicted = packed.predicted if only_predicted else None
-    if _suits_blocks(packed, pattern):
-        kernel = partial(blocks.attend, packed=packed, pattern=pattern, only_predicted=only_predicted)
-        return Attention(kernel, predicted, needs_all_queries=False)
-    is_fast = packed.options.fast_kernel and varlen.applies(packed.device, dtype, head_size)
-    return Attention((varlen if is_fast else buckets).kernel(packed, pattern), predicted, needs_all_queries=True)
-
-
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, pattern: AttentionPattern, only_predicted: bool
-) -> Tensor:
-    return attention_for(packed, pattern, only_predicted, key.dtype, key.shape[2])(query, key, value)
-
-
-def _suits_blocks(packed: PackedBatch, pattern: AttentionPattern) -> bool:
-    is_long = pattern.window is None and not pattern.dropout and packed.lengths.max() > _LONGEST_BLOCK
-    return packed.device.type == "cpu" and not is_long and not packed.is_compiled

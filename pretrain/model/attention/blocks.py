@@ -1,8 +1,8 @@
-"""Blockwise attention uses plain batched matmuls, which beat torch's fused kernel on a CPU."""
+"""Blockwise attention uses plain batched matmuls, which on a CPU allow dropout and stack short sequences."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -99,7 +99,10 @@ def _row_indices(starts: np.ndarray, is_real: np.ndarray, capacity: int, heads: 
 
 class BlockPlan:
     def __init__(self, packed: PackedBatch, pattern: AttentionPattern, only_predicted: bool, query: Tensor) -> None:
-        self.blocks, self.heads = _blocks(packed, pattern, only_predicted, query.dtype), query.shape[1]
+        self.blocks = blocks_of(
+            packed, pattern, only_predicted, query.dtype, lambda x: round_up(x, _SIZES_PER_DOUBLING)
+        )
+        self.heads = query.shape[1]
         self.query_capacity = round_up(1 + max(x.first_query + x.shape[0] for x in self.blocks), 16)
         self.key_capacity = round_up(1 + max(len(packed.ids), *(x.first_key + x.shape[1] for x in self.blocks)), 16)
         by_shape = defaultdict(list)
@@ -113,7 +116,14 @@ class BlockPlan:
         self.parts += [(Stack([self.blocks[x] for x in numbers], self, query.dtype), numbers) for numbers in stacked]
 
 
-def _blocks(packed: PackedBatch, pattern: AttentionPattern, only_predicted: bool, dtype: torch.dtype) -> list[Block]:
+def blocks_of(
+    packed: PackedBatch,
+    pattern: AttentionPattern,
+    only_predicted: bool,
+    dtype: torch.dtype,
+    padded: Callable[[int], int],
+) -> list[Block]:
+    """Cut the queries into blocks. `padded` rounds up a count of queries or keys."""
     positions = packed.batch.predicted if only_predicted else np.arange(len(packed.batch.ids))
     bounds = np.searchsorted(positions, np.append(packed.starts, len(packed.batch.ids))).tolist()
     blocks = []
@@ -127,7 +137,7 @@ def _blocks(packed: PackedBatch, pattern: AttentionPattern, only_predicted: bool
             high = min(start + length, int(queries[-1]) + 1 + (0 if pattern.causal else window))
             allowed = pattern.allows(torch.from_numpy(queries), torch.arange(low, high)) if is_masked else None
             sizes = (len(queries), high - low)
-            rows, columns = (round_up(size, _SIZES_PER_DOUBLING) for size in sizes)
+            rows, columns = map(padded, sizes)
             bias = None
             if allowed is not None:
                 bias = torch.full((rows, columns), -math.inf, dtype=dtype)
