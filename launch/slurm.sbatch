@@ -6,6 +6,8 @@
 #
 # Submit it from the environment in which pretrain is installed, or set PYTHON to that environment's interpreter.
 # In a job array, %a in FLAGS stands for the element's index, as in --run_name seed%a --seed %a.
+# A rank's data loader, saver and offloaded Adam each need a core; most sites would give it one in all.
+#SBATCH --cpus-per-task=4
 #SBATCH --job-name=pretrain
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue

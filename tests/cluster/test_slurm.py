@@ -62,7 +62,7 @@ def slurm(hosts, tmp_path):
 def test_a_job_is_warned_of_its_time_limit_saves_requeues_and_resumes(slurm, tmp_path):
     name, log = """a "b" 'c' $d""", tmp_path / "slurm.out"
     run, flags = tmp_path / name, jobs.tiny(tmp_path, name, **ENDLESS)
-    allocation = ["--ntasks", 2, "--time", 60, "--chdir", tmp_path, "--output", log]
+    allocation = ["--ntasks", 2, "--cpus-per-task", 1, "--time", 60, "--chdir", tmp_path, "--output", log]
     job = slurm("sbatch", "--parsable", *allocation, LAUNCH / "slurm.sbatch", *jobs.words(flags))
 
     def state():
@@ -98,7 +98,7 @@ def rank_script(folder, text):
 
 def test_an_element_of_an_array_signals_and_requeues_only_itself(slurm, tmp_path):
     rank = rank_script(tmp_path, 'trap "exit 138" USR1; touch "${@: -1}"; while true; do sleep 0.2; done')
-    allocation = ["--array", "0-1", "--ntasks", 1, "--time", 60, "--chdir", tmp_path]
+    allocation = ["--array", "0-1", "--ntasks", 1, "--cpus-per-task", 1, "--time", 60, "--chdir", tmp_path]
     array = slurm("sbatch", "--parsable", *allocation, LAUNCH / "slurm.sbatch", "--run_name", "seed%a", python=rank)
 
     def elements():
@@ -115,7 +115,12 @@ def test_an_element_of_an_array_signals_and_requeues_only_itself(slurm, tmp_path
 
 def test_ranks_see_all_the_machines_gpus_although_each_asked_for_one(slurm, tmp_path):
     rank = rank_script(tmp_path, 'echo "$SLURM_LOCALID sees $CUDA_VISIBLE_DEVICES"')
-    allocation = ["--ntasks", 2, "--gpus-per-task", 1, "--chdir", tmp_path]
+    allocation = ["--ntasks", 2, "--cpus-per-task", 1, "--gpus-per-task", 1, "--chdir", tmp_path]
     assert sorted(slurm("srun", *allocation, rank).splitlines()) == ["0 sees 0", "1 sees 1"]
     slurm("sbatch", "--wait", *allocation, "--output", "out", LAUNCH / "slurm.sbatch", python=rank)
     assert sorted((tmp_path / "out").read_text().splitlines()) == ["0 sees 0,1", "1 sees 0,1"]
+
+
+def test_a_task_asks_for_four_cores_unless_told_otherwise(slurm, tmp_path):
+    job = slurm("sbatch", "--parsable", "--hold", "--nodes", 1, "--chdir", tmp_path, LAUNCH / "slurm.sbatch")
+    assert "CPUs/Task=4" in slurm("scontrol", "show", "job", job)
