@@ -6,6 +6,7 @@ It imports only the standard library until the wheels are installed.
 """
 
 import argparse
+import filecmp
 import json
 import os
 import re
@@ -27,7 +28,10 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 KIT, WHEELS, TOKENIZER, TEXT = ROOT / ".gpu-kit", "wheels", "tokenizer", "text.txt"
 REPORT, LOG = "report.txt", "log.txt"
-OPTIONAL_PARTS = ("doctor", "tests", "zero1", "trainer", "classic", "zero1_offload", "fast", "all_ranks", "compiled")
+OPTIONAL_PARTS = (
+    *("doctor", "tests", "zero1", "trainer", "classic", "zero1_offload", "all_ranks"),
+    *("fast", "fast_again", "nondeterministic", "compiled", "compiled_again"),
+)
 WARM_UP_STEPS = 20  # the profile is taken within them
 
 
@@ -138,21 +142,31 @@ class Benchmarks:
         command = [self._python, "-m", "benchmarks.baselines", name, KIT / TEXT, *self._common]
         self._parts.run(f"baseline {name}", fraction, [*command, f"--batch_size={self._size.batch_size}"], summarise)
 
-    def own(self, name: str, fraction: float, flags: list[str], ranks: int = 1) -> None:
+    def own(self, name: str, fraction: float, flags: list[str], ranks: int = 1, compiles: bool = False) -> None:
+        """A run whose name ends in `_again` must repeat the first one bit for bit."""
+
         def summarise(output: str) -> str:
             from benchmarks.measuring import speed_after
             from pretrain.experiment.metrics import read_rows
 
             rows = read_rows(self._runs / name)
+            if compiles and (why := re.search(r"goes on uncompiled.*", output)):
+                raise RuntimeError(f"the run {why[0]}")
             speed = self._note(name, speed_after(rows, WARM_UP_STEPS), rows[-1]["peak_memory_gb"])
             work = f"{rows[-1]['tflops']:.3g} TFLOP/s, {rows[-1]['peak_share']:.0%} of a plain matrix product's rate"
             notes = re.findall(r"(?im)^.*\bwarning\b.*$|^ +[\d.]+ ms +[\d.]+%.*$", output)
+            if (first := name.removesuffix("_again")) != name:
+                one, other = (self._runs / x / "model/model.safetensors" for x in (first, name))
+                if not filecmp.cmp(one, other, shallow=False):
+                    raise RuntimeError(f"its weights differ from those of `{first}`, which had the same flags")
+                notes = [f"its weights are bit-identical to those of `{first}`"]
             return "\n".join([f"{speed}, {work}, loss {rows[-1]['loss']:.2f}", *notes])
 
         launcher = [ROOT / "launch/single_node.sh", f"--num_gpus={ranks}"]
         data = [f"--dataset={KIT / TEXT}", "--validation_fraction=0", *self._common]
         run = [f"--checkpoint_dir={self._runs}", f"--run_name={name}", f"--num_iterations={self._size.steps}"]
-        command = launcher if ranks > 1 else [self._python, "-m", "pretrain", "train"]
+        module = ["benchmarks.compiling"] if compiles else ["pretrain", "train"]
+        command = launcher if ranks > 1 else [self._python, "-m", *module]
         self._parts.run(f"pretrain {name}", fraction, [*command, *data, *run, "--profile", *flags], summarise)
 
     def _note(self, name: str, speed: float, peak_gb: float | None) -> str:
@@ -188,11 +202,18 @@ def check(parts: Parts, python: Path, size: Size, scratch: Path, is_rehearsal: b
     timed.baseline("classic", 0.2)
     timed.own("zero1_offload", 0.2, batch)
     timed.own("fast", 0.15, fast)
+    timed.own("fast_again", 0.15, fast)
+    timed.own("nondeterministic", 0.15, [*fast, "--deterministic=false"])
     if (ranks := len(gpus) if gpus else 2) > 1:
         timed.own("all_ranks", 0.2, [*batch, "--ds_config=zero1"], ranks)
-    if gpus:
-        timed.own("compiled", 1, [*fast, "--compile"])
+    timed.own("compiled", 1, fast, compiles=True)
+    timed.own("compiled_again", 1, fast, compiles=True)
 
+    for name, wording in {"nondeterministic": "Without determinism", "compiled": "Compiled"}.items():
+        if timed.speeds.keys() >= {"fast", name}:
+            parts.report(
+                f"{wording}, the fast recipe runs at {timed.speeds[name] / timed.speeds['fast']:.2f} x its speed."
+            )
     if baselines := {name: speed for name, speed in timed.speeds.items() if name in ("classic", "trainer")}:
         for name in sorted(timed.speeds.keys() & {"zero1", "zero1_offload"}):
             ratios = (f"{timed.speeds[name] / speed:.2f} x {baseline}" for baseline, speed in baselines.items())
