@@ -15,7 +15,7 @@ from pretrain.config.levels import Request, read_mapping
 from pretrain.config.spec import show, specs_of
 from pretrain.errors import UsageError
 
-_LARGEST_BUCKET = 50_000_000
+LARGEST_BUCKET = 50_000_000
 _LAYER_SPLITS = {
     "use_default_specs": False,
     "layer_specs": [
@@ -171,7 +171,7 @@ def filled_in(
     zero.pop("stage3_gather_fp16_weights_on_model_save", None)
     if not zero.get("cpu_offload"):
         zero.pop("cpu_offload", None)
-    zero.setdefault("reduce_bucket_size", min(bucket, _LARGEST_BUCKET))
+    zero.setdefault("reduce_bucket_size", min(bucket, LARGEST_BUCKET))
     if dtype == "bf16":
         config["bf16"]["check_grad_overflow"] = True
     # DeepSpeed adds micro-steps up in bf16 unless told otherwise, and without ZeRO it can't be told.

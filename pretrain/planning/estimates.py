@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from pretrain.config.deepspeed_file import LARGEST_BUCKET
+from pretrain.planning.traffic import data_parallel_traffic, reductions, tensor_parallel_traffic
 from pretrain.planning.workload import FP32_BYTES, Workload, Zero
 
 # Python with torch, transformers and DeepSpeed loaded, and a tokenizer. Measured with a model of no size.
@@ -16,7 +18,6 @@ _PROCESS_BYTES = 0.72e9
 _CUDA_PROCESS_BYTES, _CUDA_CONTEXT_BYTES = 3e9, 1.5e9
 # Fragmentation makes an allocator hold this fraction more than the activations in use.
 _ALLOCATOR_SLACK = 0.15
-_LARGEST_BUCKET = 50_000_000
 _LOGITS_CHUNK = 2**25
 # The vectors of --h_dim and of --ff_dim that one layer keeps of each token, for the backward pass.
 _KEPT_VECTORS: dict[str | None, tuple[int, int]] = {"modernbert": (10, 5), "gpt2": (9, 2)}
@@ -26,7 +27,6 @@ _ADAM_BYTES = 28
 _GPU_BANDWIDTH, _HOST_BANDWIDTH = 1500e9, 40e9
 # ZeRO 3 gathers and releases each tensor from Python, in both passes.
 _HOOK_SECONDS = 2e-4
-_TENSOR_PARALLEL_REDUCTIONS_PER_LAYER = 4
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,15 @@ def _gradients(work: Workload, zero: Zero) -> Iterator[Term]:
     parameters, largest, width = work.own_parameters, work.model.largest_tensor, work.width
     shard = parameters / work.num_shards(zero)
     yield Term("newest_gradient", width * largest, "passes")
-    if work.machines.is_cpu and zero == Zero(1, True) and work.flags.tensor_parallel == 1:
-        # backend/flat_gradients.py does without DeepSpeed's copies.
-        yield Term("gradients", FP32_BYTES * parameters)
-        yield Term("arriving_gradients", FP32_BYTES * (parameters - shard))
+    if work.has_flat_step(zero):
+        yield Term("gradients", work.sum_width * parameters)
+        if work.machines.is_cpu:
+            yield Term("arriving_gradients", FP32_BYTES * (parameters - shard))
+        elif zero.offloads:
+            yield Term("offloaded_gradient", FP32_BYTES * shard, on_host=True)
+            yield Term("returning_weights", width * shard, on_host=True)
+        elif work.sum_width < FP32_BYTES:
+            yield Term("flat_gradient", FP32_BYTES * shard)
         return
     if not zero.stage:
         yield Term("gradients", width * parameters)
@@ -88,7 +93,7 @@ def _gradients(work: Workload, zero: Zero) -> Iterator[Term]:
         yield Term("gradients", summed_width * parameters)
     elif zero.stage == 3 or not zero.offloads:
         yield Term("gradients", summed_width * shard, on_host=zero.offloads)
-    yield Term("bucket", width * min(largest if work.machines.is_cpu else parameters, _LARGEST_BUCKET))
+    yield Term("bucket", width * min(largest if work.machines.is_cpu else parameters, LARGEST_BUCKET))
     yield Term("fp64_copy_for_norm", 8 * min(largest, shard), "update")
     if not zero.offloads:
         yield Term("flat_gradient", FP32_BYTES * shard, "update")
@@ -120,44 +125,22 @@ def _activations(work: Workload) -> Iterator[Term]:
     yield Term("logits", work.width * logits + in_fp32, "passes")
 
 
-def traffic(work: Workload, zero: Zero) -> float:
-    """Return the bytes that one rank sends to the others in a step."""
-    return _data_parallel_traffic(work, zero) + _tensor_parallel_traffic(work)
-
-
 def step_seconds(work: Workload, zero: Zero) -> float:
     machines, shard = work.machines, work.own_parameters / work.num_shards(zero)
     recomputed = work.layer_flops_per_step / 3 if work.flags.gradient_checkpointing else 0
     flops_per_second = machines.num_gpus * machines.peak_tflops(work.dtype) * 1e12 * machines.efficiency
     seconds = (work.flops_per_step + recomputed) / flops_per_second
 
-    link, slowest = machines.link_gb_per_second, min(machines.link_gb_per_second, machines.network_gb_per_second)
-    seconds += _data_parallel_traffic(work, zero) / 1e9 / (link if machines.nodes == 1 else slowest)
+    link = machines.link_gb_per_second or machines.card.link_gb_per_second
+    slowest = min(link, machines.network_gb_per_second)
+    seconds += data_parallel_traffic(work, zero) / 1e9 / (link if machines.nodes == 1 else slowest)
     is_group_local = machines.ranks_per_node % work.flags.tensor_parallel == 0
-    seconds += _tensor_parallel_traffic(work) / 1e9 / (link if is_group_local else slowest)
+    seconds += tensor_parallel_traffic(work) / 1e9 / (link if is_group_local else slowest)
 
     on_host = zero.offloads or machines.is_cpu
     seconds += _ADAM_BYTES * shard / (_HOST_BANDWIDTH / machines.ranks_per_node if on_host else _GPU_BANDWIDTH)
     if zero.offloads:
-        seconds += work.width * shard * (_reductions(work, zero) + 1) / 1e9 / machines.offload_gb_per_second
+        seconds += work.width * shard * (reductions(work, zero) + 1) / 1e9 / machines.offload_gb_per_second
     if zero.stage == 3:
         seconds += _HOOK_SECONDS * work.model.tensors * work.split.accumulation
     return seconds
-
-
-def _reductions(work: Workload, zero: Zero) -> int:
-    """Count a step's gradient reductions. ZeRO 2 and 3 shard the gradient, so they reduce every micro-batch."""
-    return work.split.accumulation if zero.stage >= 2 else 1
-
-
-def _data_parallel_traffic(work: Workload, zero: Zero) -> float:
-    gathered = work.own_parameters
-    if zero.stage == 3:
-        gathered = work.split.accumulation * (2 * work.own_parameters - work.kept_gathered)
-    return work.width * (_reductions(work, zero) * work.own_parameters + gathered) * (1 - 1 / work.split.ranks)
-
-
-def _tensor_parallel_traffic(work: Workload) -> float:
-    flags = work.flags
-    hidden = work.width * flags.h_dim * work.tokens_per_step / work.split.ranks
-    return _TENSOR_PARALLEL_REDUCTIONS_PER_LAYER * flags.num_layers * 2 * hidden * (1 - 1 / flags.tensor_parallel)

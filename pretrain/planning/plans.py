@@ -11,16 +11,17 @@ import torch
 from pretrain.config import checks, deepspeed_file, scaling
 from pretrain.config.batch import BatchPlan, initial_plan
 from pretrain.config.flags import Flags
-from pretrain.config.levels import Request, read_request
+from pretrain.config.levels import read_request
 from pretrain.config.spec import parse_values, split_words
 from pretrain.distributed import hardware
 from pretrain.errors import UsageError
 from pretrain.planning.budget import Budget, budget_of
-from pretrain.planning.command import flag_words, launch_command
-from pretrain.planning.estimates import peak, step_seconds, terms_of, traffic
+from pretrain.planning.command import checkpoint_interval, flag_words, launch_command
+from pretrain.planning.estimates import peak, step_seconds, terms_of
 from pretrain.planning.flags import Machines, PlanFlags, PlanOptions
 from pretrain.planning.pitfalls import pitfalls
 from pretrain.planning.text import judge_text
+from pretrain.planning.traffic import traffic
 from pretrain.planning.workload import FP32_BYTES, Workload, Zero, size_model
 from pretrain.text import table
 
@@ -64,7 +65,7 @@ def make_plan(values: Mapping[str, Any]) -> Plan:
     template = deepspeed_file.read_ds_config(request.flags().ds_config)
     typed, request = request.typed, deepspeed_file.with_file_values(request, template)
     deepspeed_file.check_new_run(request, template)
-    checks.check_flags(request.flags())
+    checks.check_flags(replace(request.flags(), streaming=False))  # here the corpus's size turns epochs into steps
     model, flags = size_model(request.flags(), request.given)
     checks.check_combinations(flags, deepspeed_file.zero_stage(template))
     if machines.num_gpus % flags.tensor_parallel:
@@ -75,7 +76,13 @@ def make_plan(values: Mapping[str, Any]) -> Plan:
     text = judge_text(flags, options)
     if flags.epochs and not text.tokens:
         raise UsageError("--epochs needs the corpus's size; give --corpus_tokens, as `pretrain prepare` prints it")
-    work = _with_recipe_fitted(Workload(flags, model, text, split, _dtype(flags.dtype, machines), machines), request)
+    work = Workload(flags, model, text, split, _dtype(flags.dtype, machines), machines)
+    fitted = scaling.for_length(flags, request.typed, split, not machines.is_cpu, work.steps_for)
+    flags = replace(flags, **fitted)
+    work = replace(work, flags=flags, split=initial_plan(flags, request.given, split.ranks, flags.max_seq_length))
+    if flags.streaming and flags.epochs:  # the run itself won't know its length in tokens
+        values.pop("epochs", None)
+        values |= fitted | {"num_iterations": work.steps}
 
     templates = {name: deepspeed_file.read_ds_config(name) for name in deepspeed_file.shipped_configs()}
     asked = next((name for name, shipped in templates.items() if shipped == template), flags.ds_config)
@@ -88,15 +95,14 @@ def make_plan(values: Mapping[str, Any]) -> Plan:
         chosen, changes = own, {}
     elif chosen.config != own.config:  # what the user's DeepSpeed file states must not go with it
         changes = {name: value for name, value in request.typed.items() if typed.get(name) != value} | changes
+    if not typed.keys() & {"checkpoint_every", "checkpoint_minutes"}:
+        changes |= checkpoint_interval(flags.checkpoint_every, chosen.step_seconds, 3600 * chosen.hours)
+        work = replace(
+            work, flags=replace(flags, checkpoint_every=changes.get("checkpoint_every", flags.checkpoint_every))
+        )
     command = launch_command(values | changes, machines) if chosen.fits else None
     budget = budget_of(work, chosen.tokens, chosen.hours)
     return Plan(work, estimates, own, recommended, chosen, command, budget, pitfalls(work, budget))
-
-
-def _with_recipe_fitted(work: Workload, request: Request) -> Workload:
-    values = scaling.for_length(work.flags, request.typed, work.split, not work.machines.is_cpu, work.steps_for)
-    flags = replace(work.flags, **values)
-    return replace(work, flags=flags, split=initial_plan(flags, request.given, work.split.ranks, flags.max_seq_length))
 
 
 def _take(kind: type, values: dict[str, Any]) -> Any:
@@ -104,9 +110,15 @@ def _take(kind: type, values: dict[str, Any]) -> Any:
 
 
 def _dtype(asked: str, machines: Machines) -> str:
-    if asked != "auto":
-        return asked
-    return "fp32" if machines.is_cpu and "bf16" not in hardware.native_precisions(torch.device("cpu")) else "bf16"
+    if machines.is_cpu:
+        return (
+            asked
+            if asked != "auto"
+            else "bf16"
+            if "bf16" in hardware.native_precisions(torch.device("cpu"))
+            else "fp32"
+        )
+    return hardware.choose_dtype(asked, ["bf16"] * machines.card.has_bf16 + ["fp16", "fp32"], torch.device("cuda"))
 
 
 def _usable(work: Workload, templates: dict[str, dict[str, Any]]) -> Iterator[tuple[str, Zero]]:
@@ -124,7 +136,7 @@ def _estimate(work: Workload, name: str, zero: Zero) -> Estimate:
     on_device = peak([term for term in terms if machines.is_cpu or not term.on_host])
     on_host = peak([term for term in terms if machines.is_cpu or term.on_host]) * machines.ranks_per_node
     on_host += FP32_BYTES * work.model.parameters  # rank 0 gathers the model to export it
-    limits = [(on_host, machines.host_memory_gb), (on_device, None if machines.is_cpu else machines.gpu_memory_gb)]
+    limits = [(on_host, machines.host_memory_gb), (on_device, None if machines.is_cpu else machines.memory_gb)]
     seconds = step_seconds(work, zero)
     steps = min(work.steps or math.inf, 60 * (work.flags.train_minutes or math.inf) / seconds)
     return Estimate(
@@ -197,7 +209,7 @@ def _lines(texts: dict[str, str]) -> str:
 
 def _of_a_step(plan: Plan) -> dict[str, str]:
     work, flags, machines = plan.work, plan.work.flags, plan.work.machines
-    kind = "CPU rank(s)" if machines.is_cpu else f"GPU(s) of {machines.gpu_memory_gb:g} GB"
+    kind = "CPU rank(s)" if machines.is_cpu else f"{machines.gpu} GPU(s) of {machines.memory_gb:g} GB"
     return {
         "model": f"{flags.arch or flags.init_from}, {flags.num_layers} x {flags.h_dim}, "
         f"{work.model.parameters:,} parameters, {work.dtype}",

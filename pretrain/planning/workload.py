@@ -19,6 +19,7 @@ from pretrain.planning.text import Text
 FP32_BYTES = 4
 # ZeRO 3 keeps a gathered weight that is due again within `stage3_max_reuse_distance`, 1e9 weights there and back.
 _MAX_KEPT_GATHERED = 500_000_000
+_PERSISTENCE_THRESHOLD = 100_000  # the default of `stage3_param_persistence_threshold`
 _MAX_DRAWS = 100_000
 # Of the default tokenizer, so that the default plan needs no network.
 _ROBERTA_VOCABULARY = 50265
@@ -27,11 +28,16 @@ _ROBERTA_VOCABULARY = 50265
 @dataclass(frozen=True)
 class ModelSize:
     parameters: int
-    in_matrices: int  # all but the embeddings, biases and norms
+    matrices: dict[str, tuple[int, ...]]  # the shapes of all but the embeddings, the output head, biases and norms
+    in_small_tensors: int  # which ZeRO 3 gathers once a step
     largest_tensor: int
     tensors: int
     vocabulary: int
     is_causal: bool
+
+    @property
+    def in_matrices(self) -> int:
+        return sum(map(math.prod, self.matrices.values()))
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,8 @@ def size_model(flags: Flags, given: dict[str, Any]) -> tuple[ModelSize, Flags]:
     counts = {name: math.prod(shape) for name, shape in model.shapes.items()}
     size = ModelSize(
         parameters=model.weight_count,
-        in_matrices=sum(counts[name] for name in model.matrices),
+        matrices={name: model.shapes[name] for name in model.matrices},
+        in_small_tensors=sum(count for count in counts.values() if count <= _PERSISTENCE_THRESHOLD),
         largest_tensor=max(counts.values()),
         tensors=len(counts),
         vocabulary=config.vocab_size,
@@ -100,6 +107,14 @@ class Workload:
     def width(self) -> int:
         """A weight, gradient or activation takes this many bytes."""
         return FP32_BYTES if self.dtype == "fp32" else 2
+
+    def has_flat_step(self, zero: Zero) -> bool:
+        return zero.stage == 1 and self.flags.tensor_parallel == 1
+
+    @property
+    def sum_width(self) -> int:
+        """The flat step's gradient takes this many bytes, in memory and between ranks."""
+        return FP32_BYTES if self.machines.is_cpu or self.split.accumulation > 1 else self.width
 
     @property
     def own_matrices(self) -> float:

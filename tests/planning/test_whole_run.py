@@ -75,8 +75,36 @@ def test_the_command_starts_the_run_that_was_planned(machines, flags):
     followed = make_plan(machines | flags_of(plan.command))
     assert followed.asked == plan.chosen and followed.asked.fits
     assert followed.budget == plan.budget
-    assert followed.work.flags.run_name == flags.get("run_name", "pretrain" if machines["num_gpus"] > 8 else None)
+    assert followed.work.flags.auto_resume and followed.work.flags.run_name.startswith(
+        flags.get("run_name", "pretrain-")
+    )
     assert followed.asked.config == flags.get("ds_config", plan.recommended.split()[1])
+
+
+def test_other_flags_give_a_run_of_another_name():
+    first, again, other = (flags_of(make_plan(SOUND | {"seed": x}).command)["run_name"] for x in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("flags", [{"gpu": "h100", "recipe": "fast"}, {"global_batch_size": 65536}])
+def test_the_command_saves_about_each_half_hour_unless_told_otherwise(flags):
+    flags = {name: value for name, value in LARGE.items() if name != "batch_size"} | flags
+    plan = make_plan(flags)
+    assert int(flags_of(plan.command)["checkpoint_every"]) * plan.chosen.step_seconds == pytest.approx(1800, rel=0.06)
+    assert "checkpoint_every" not in flags_of(make_plan(flags | {"checkpoint_minutes": 5}).command)
+
+
+def test_a_streamed_corpus_of_known_size_gets_the_steps_of_its_epochs():
+    machines = {"num_gpus": 64, "gpu": "h100"}
+    flags = machines | {"model_size": "base", "recipe": "fast", "epochs": 1, "corpus_tokens": 50e9}
+    cached, streamed = make_plan(flags), make_plan(flags | {"streaming": True})
+    followed = make_plan(machines | flags_of(streamed.command))
+    assert followed.work.flags.streaming and followed.work.flags.epochs is None
+    assert (followed.budget.steps, followed.budget.tokens, followed.budget.lr) == (
+        cached.budget.steps,
+        cached.budget.tokens,
+        cached.budget.lr,
+    )
 
 
 def test_the_command_keeps_the_values_of_a_deepspeed_file_that_does_not_fit(tmp_path):
