@@ -5,10 +5,13 @@ import pytest
 
 from pretrain import UsageError
 from pretrain.backend.compat import import_deepspeed
+from pretrain.backend.muon_owners import cost
 from pretrain.commands.train import PLAN
 from pretrain.config.flags import Flags
 from pretrain.config.spec import split_words
+from pretrain.planning import traffic
 from pretrain.planning.plans import make_plan
+from pretrain.planning.workload import Zero
 from tests import jobs
 
 BASE = {"model_size": "base", "num_gpus": 8, "batch_size": 32}
@@ -56,9 +59,37 @@ def test_the_model_states_agree_with_deepspeeds_estimators():
 def test_traffic_is_a_ring_all_reduce_and_grows_with_micro_steps_from_stage_2():
     once, often = estimates(), estimates(gradient_accumulation_steps=4)
     assert once["zero0"].traffic_gb == pytest.approx(2 * 7 / 8 * 2 * 0.124697433)
-    assert often["zero1"].traffic_gb == once["zero1"].traffic_gb
-    assert often["zero3"].traffic_gb > often["zero2"].traffic_gb > once["zero2"].traffic_gb
+    assert often["zero1"].traffic_gb == pytest.approx(1.5 * once["zero1"].traffic_gb)  # its sums are fp32
+    assert often["zero2"].traffic_gb == pytest.approx(3 * once["zero2"].traffic_gb)
+    assert often["zero3"].traffic_gb == pytest.approx(4 * once["zero3"].traffic_gb, rel=0.01)
     assert estimates(num_gpus=1)["zero3"].traffic_gb == 0
+
+
+@pytest.mark.parametrize(("ranks", "imbalance"), [(2, 1.05), (8, 1.05), (32, 1.2), (64, 1.24), (256, None)])
+def test_muon_adds_little_traffic_and_its_owners_share_the_work(ranks, imbalance):
+    """On 64 ranks some owner must take three of base's smallest matrices, which is 1.24 times the mean."""
+    work, zero = make_plan({"recipe": "fast", "model_size": "base", "num_gpus": ranks}).work, Zero(1, False)
+    added = traffic.muon_traffic(work, zero)
+    assert 0 < added <= (traffic.traffic(work, zero) - added) / 4
+    loads = [0] * ranks
+    for name, owner in traffic.muon_layout(work, zero)[1].items():
+        loads[owner] += cost(work.model.matrices[name])
+    assert max(loads) <= (imbalance * sum(loads) / ranks if imbalance else cost((2304, 768)))
+
+
+@pytest.mark.parametrize(
+    ("name", "memory", "tflops", "dtype"),
+    [
+        ("h100", 80, 989, "bf16"),
+        ("NVIDIA A100-SXM4-40GB", 40, 312, "bf16"),
+        ("Tesla T4", 16, 65, "fp16"),
+        ("RTX4090", 24, 165, "bf16"),
+    ],
+)
+def test_a_gpus_name_gives_its_figures(name, memory, tflops, dtype):
+    work = make_plan(BASE | {"gpu": name}).work
+    assert (work.machines.memory_gb, work.machines.peak_tflops(dtype), work.dtype) == (memory, tflops, dtype)
+    assert make_plan(BASE | {"gpu": name, "gpu_memory_gb": 7}).work.machines.memory_gb == 7
 
 
 def test_the_network_matters_only_between_machines():
@@ -112,6 +143,7 @@ def test_recipes_and_a_users_own_config_apply(tmp_path):
     ("flags", "message"),
     [
         ({"num_gpus": 0}, "--num_gpus 0 is out of range"),
+        ({"gpu": "h1000"}, "--gpu h1000 is unknown; choose from a100"),
         ({"h_dim": 250}, "not a multiple of --num_heads"),
         ({"num_gpus": 3, "tensor_parallel": 2}, "must be a multiple of --tensor_parallel"),
         ({"num_gpus": 3, "global_batch_size": 100}, "--global_batch_size 100 is not"),
