@@ -42,8 +42,8 @@ class Muon(torch.optim.AdamW):
 
     def attach(self, shards: dict[str, Shard], ctx: DistContext, dtype: torch.dtype, is_sharded: bool) -> None:
         self._shards, self._ctx, self._dtype = shards, ctx, dtype
-        # Without ZeRO each data-parallel rank has every gradient, and computing an update beats sending it.
-        self._peers = [x for x in range(ctx.size) if is_sharded or x // ctx.tensor_size == ctx.data_rank]
+        # Without ZeRO each rank has every gradient, and computing an update beats sending it.
+        self._peers = list(range(ctx.size)) if is_sharded else [ctx.rank]
         self._exchanges: dict[tuple[int, ...], _Exchange] = {}
 
     @torch.no_grad()
@@ -175,18 +175,10 @@ def _plan_exchange(
 
 
 def _assembled(matrices: list[dict[int, ParamFragment]], values: dict[tuple[int, str], Tensor]) -> Tensor:
-    """Stack matrices of one shape from their holders' pieces."""
-    pieces = [
-        (number, piece, values[rank, piece.name]) for number, x in enumerate(matrices) for rank, piece in x.items()
-    ]
-    shape = (len(matrices), *pieces[0][1].shape)
-    # Unless tensor parallelism has sliced or copied them, the pieces follow each other in the order of the ranks.
-    if all(piece.slices == 1 for _, piece, _ in pieces) and sum(x.count for _, x, _ in pieces) == math.prod(shape):
-        return (pieces[0][2] if len(pieces) == 1 else torch.cat([part for *_, part in pieces])).view(shape)
-    stack = pieces[0][2].new_empty(shape)
-    for number, piece, part in pieces:
-        piece.put_into(stack[number], part)
-    return stack
+    """Stack matrices of one shape. ZeRO's pieces follow each other in the order of the ranks."""
+    parts = [values[rank, piece.name] for holders in matrices for rank, piece in holders.items()]
+    shape = next(iter(matrices[0].values())).shape
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(len(matrices), *shape)
 
 
 def batch_elements(device: torch.device) -> int:

@@ -46,7 +46,7 @@ def muon_traffic(work: Workload, zero: Zero) -> float:
         away = {rank: count for rank, count in held[name].items() if rank != owner}
         sent.update(away)
         sent[owner] += sum(away.values())
-    return max(sent.values()) * (2 if work.dtype == "bf16" else FP32_BYTES) / work.flags.tensor_parallel
+    return max(sent.values()) * (2 if work.dtype == "bf16" else FP32_BYTES)
 
 
 def muon_layout(work: Workload, zero: Zero) -> tuple[dict[str, dict[int, int]], dict[str, int]]:
