@@ -67,7 +67,7 @@ def _checkpoint_bytes(work: Workload) -> float:
 
 
 def _checkpoints_at_once(work: Workload, steps: int, hours: float) -> int:
-    """A new checkpoint is written before an old one goes."""
+    """A new checkpoint is written before an old one goes, and that of the lowest loss stays."""
     flags = work.flags
     written = math.ceil(steps / flags.checkpoint_every) + int(60 * hours / (flags.checkpoint_minutes or math.inf))
-    return min(written, flags.keep_checkpoints + 1) if flags.keep_checkpoints else written
+    return min(written, flags.keep_checkpoints + 2) if flags.keep_checkpoints else written

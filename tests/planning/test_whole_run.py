@@ -24,7 +24,7 @@ def test_the_text_covers_the_whole_run():
     assert lines["steps"] == "47,684, 1 pass(es) over the corpus"
     assert lines["rate"].startswith("adam at 0.0005, linear")
     assert lines["warm-up"] == "2,861 steps"
-    assert lines["run's disk"].startswith("11.97 GB: 6 checkpoint(s) of 1.75 GB")
+    assert lines["run's disk"].startswith("13.72 GB: 7 checkpoint(s) of 1.75 GB")
     assert lines["token cache"] == "103.12 GB"
     assert lines["tokenising"].startswith("25.25 core-hours")
     hours = float(lines["time"].removesuffix(" hours with zero1"))
