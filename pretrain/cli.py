@@ -62,14 +62,14 @@ def main(words: Sequence[str] | None = None) -> NoReturn:
         else:
             where = f" on rank {env.rank}" if env.size > 1 and not error.is_shared else ""
             with suppress(OSError):
-                print(redacted(f"Error{where}: {error}"), file=sys.stderr)
+                print(f"Error{where}: {error}", file=sys.stderr)
         _exit(error.exit_code, env)
     except KeyboardInterrupt:
         _exit(128 + signal.SIGINT, env)
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         pass
     except Exception:
-        traceback.print_exc()
+        print(redacted(traceback.format_exc()), end="", file=sys.stderr)
         _exit(1, env)
     _flush_streams()
     sys.exit(0)
@@ -133,8 +133,8 @@ def _run(words: list[str]) -> None:
         raise UsageError(f"{command.arguments[len(arguments)]} is missing; the usage is: {usage}")
     if len(arguments) > len(command.arguments) and not takes_more:
         raise UsageError(
-            f"{arguments[len(command.arguments)]!r} belongs to no flag; put a value with spaces or a glob in quotes, "
-            f"and join several values with commas. The usage is: {usage}"
+            f"{without_credentials(arguments[len(command.arguments)])!r} belongs to no flag; put a value with spaces "
+            f"or a glob in quotes, and join several values with commas. The usage is: {usage}"
         )
     kinds = itertools.zip_longest(arguments, command.arguments[: len(arguments)])
     arguments = [text if kind == "TEXT" else without_credentials(text) for text, kind in kinds]

@@ -2,13 +2,18 @@
 
 from typing import Self
 
+from pretrain.redaction import redacted
+
 
 class PretrainError(Exception):
-    """The message explains this error in full, so it is shown without a traceback."""
+    """The message explains this error in full, so it is shown without a traceback. It holds no URL's secrets."""
 
     exit_code = 1
     # True if every rank raises it, so that only each machine's first rank prints it.
     is_shared = True
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redacted(message))
 
     def on_this_rank(self) -> Self:
         """Mark the error as one that the other ranks don't raise."""

@@ -164,7 +164,9 @@ def read_mapping(path: Path, flag: str) -> dict[str, Any]:
     except OSError as error:
         raise UsageError(f"{flag} {path} can't be read: {error.strerror}; check the path") from None
     except (ValueError, yaml.YAMLError) as error:
-        cause = " ".join(str(error).split())
+        # YAML's own message quotes a piece of the line, which may be part of a secret.
+        mark = getattr(error, "problem_mark", None)
+        cause = f"{getattr(error, 'problem', '')} at line {mark.line + 1}" if mark else " ".join(str(error).split())
         raise UsageError(f"{flag} {path} is not valid JSON or YAML: {cause}; mend it and save it as UTF-8") from None
     if not isinstance(values, dict):
         raise UsageError(f"{flag} {path} must hold names and values, not a {type(values).__name__}")

@@ -50,8 +50,8 @@ def _absolute_source(name: str) -> str | None:
 
 
 def split_sources(value: str) -> list[str]:
-    """Split at commas, except those inside the name of something that exists."""
-    parts = value.split(",")
+    """Split at commas, except those inside a URL's query or the name of something that exists."""
+    parts = without_credentials(value).split(",")
     sources = []
     while parts:
         candidates = ((count, ",".join(parts[:count]).strip()) for count in range(len(parts), 0, -1))
@@ -82,7 +82,7 @@ def with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:
         elif name in _PATHS_OR_NAMES:
             located[name] = absolute_if_local(value)
         elif name in _SOURCE_LISTS:
-            located[name] = ",".join(split_sources(without_credentials(value)))
+            located[name] = ",".join(split_sources(value))
     return located
 
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 
+from pretrain.experiment.secret_scan import secret_in
 from pretrain.text import one_line
 
 _MOST_MEGABYTES = 2
@@ -18,7 +19,6 @@ _SECRET_FILES = (
 )
 _FILE_HEADER = re.compile(rb'^(diff --git "?a/.* "?b/.*\n)', re.MULTILINE)
 _BINARY = re.compile(rb"^Binary files .* differ$|\0", re.MULTILINE)
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
 
 
 @dataclass
@@ -32,16 +32,24 @@ def shareable_patch(diff: bytes) -> Patch:
     """Leave whole files out of git's diff, so that `git apply` takes the rest. The smallest changes get the room."""
     patch = Patch()
     for name, change in sorted(_changes(diff).items(), key=lambda item: len(item[1])):
-        if any(fnmatch(f"/{name.lower()}", f"*/{x}") for x in _SECRET_FILES) or _PRIVATE_KEY.search(change):
+        if any(fnmatch(f"/{name.lower()}", f"*/{x}") for x in _SECRET_FILES):
             patch.left_out.append(f"{name} (may hold secrets)")
         elif _BINARY.search(change):
             patch.left_out.append(f"{name} (binary or very large)")
         elif len(patch.content) + len(change) > _MOST_MEGABYTES * 10**6:
             patch.left_out.append(f"{name} (beyond the limit of {_MOST_MEGABYTES} MB)")
+        elif kind := secret_in(name, _lines(change)):
+            patch.left_out.append(f"{name} (may hold secrets: {kind})")
         else:
             patch.content += change
             patch.held.append(name)
     return patch
+
+
+def _lines(change: bytes) -> list[str]:
+    """Return the lines that a change shows of its file. Removed ones and those around them leak as much as new ones."""
+    hunks = change.decode(errors="replace").partition("\n@@")[2].split("\n")
+    return [line[1:] for line in hunks if not line.startswith(("index ", "+Subproject commit", "-Subproject commit"))]
 
 
 def _changes(diff: bytes) -> dict[str, bytes]:

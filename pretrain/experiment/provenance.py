@@ -13,7 +13,7 @@ import sh
 from loguru import logger
 
 from pretrain import files
-from pretrain.config.urls import redacted
+from pretrain.config.urls import redacted, without_credentials
 from pretrain.experiment import layout
 from pretrain.experiment.git_patch import shareable_patch
 
@@ -59,7 +59,7 @@ def describe_environment(world_size: int) -> dict[str, Any]:
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     return {
-        "command": [redacted(word) for word in sys.orig_argv],
+        "command": [redacted(without_credentials(word)) for word in sys.orig_argv],
         "working_directory": _working_directory(),
         "hostname": platform.node(),
         "platform": platform.platform(),

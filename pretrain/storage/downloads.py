@@ -24,10 +24,7 @@ _BYTES_WORTH_A_NOTICE = 10**7
 
 def copy_of(bucket: Bucket, listing: Listing, wanted: Iterable[str]) -> Path:
     """Return the local copy, with the `wanted` files as they are in the `listing`, and none that is stale."""
-    entry = cache_entries.download_folder() / files.digest(bucket.url)
-    name = bucket.url.rpartition("/")[2]
-    name = unquote(name).replace("/", "_") if bucket.url.startswith("http") else name
-    copy = entry / ("files" if name in ("", ".", "..", _INDEX) else name)
+    entry, copy = _places(bucket.url)
     if not listing and not entry.exists():
         return copy
     lock = entry.with_name(f"{entry.name}.lock")
@@ -45,7 +42,7 @@ def copy_of(bucket: Bucket, listing: Listing, wanted: Iterable[str]) -> Path:
             logger.info(f"Downloading {tqdm.format_sizeof(size, 'B')} from {bucket.url} into {entry}")
         try:
             for name in missing:
-                _download(bucket, name, listing[name].size, copy / name, entry)
+                _download(bucket, name, copy / name, entry)
                 index[name] = [*listing[name], *_stamp(copy / name)]
         finally:
             if missing and entry.exists():
@@ -58,7 +55,15 @@ def data_at(url: str, flag: str) -> tuple[str, Path, str]:
     from fsspec.utils import glob_translate
 
     parts = urls.without_credentials(url).rstrip("/").split("/")
-    bucket, pattern = Bucket("/".join(parts), flag), ""
+    if urls.lacks_credentials(url := "/".join(parts)):
+        entry, copy = _places(url)
+        if not copy.is_file():
+            raise UsageError(
+                f"{flag} {url} had a query or a password, which is never stored; give the whole address again"
+            )
+        with cache_entries.using(entry, url):
+            return url, copy, ""
+    bucket, pattern = Bucket(url, flag), ""
     with bucket.refusing():
         listing = bucket.listing()
     first_magic = next((n for n, part in enumerate(parts) if n > 2 and glob.has_magic(part)), None)
@@ -75,11 +80,19 @@ def data_at(url: str, flag: str) -> tuple[str, Path, str]:
     return bucket.url, copy_of(bucket, listing, wanted), pattern
 
 
-def _download(bucket: Bucket, name: str, size: int, path: Path, entry: Path) -> None:
+def _places(url: str) -> tuple[Path, Path]:
+    """Return a URL's entry in the cache, and its copy within that."""
+    entry = cache_entries.download_folder() / files.digest(url)
+    name = url.rpartition("/")[2]
+    name = unquote(name.partition("#")[0]).replace("/", "_") if url.startswith("http") else name
+    return entry, entry / ("files" if name in ("", ".", "..", _INDEX) else name)
+
+
+def _download(bucket: Bucket, name: str, path: Path, entry: Path) -> None:
     """An unchanged file is left alone, since another job may be reading it."""
     fresh = entry / ".download"
     files.clear_leftovers(entry)
-    bucket.download(name, fresh, size)
+    bucket.download(name, fresh)
     if path.is_file() and filecmp.cmp(fresh, path, shallow=False):
         fresh.unlink()
     else:

@@ -1,6 +1,10 @@
 import json
 import os
+import random
+import re
 import shutil
+import socket
+import string
 import subprocess
 import sys
 
@@ -115,6 +119,46 @@ def test_the_patch_leaves_out_secrets_binaries_and_what_is_too_large(project, tm
     assert left_out.count(" (") == len(changes) + 1
     for part in (".env (may hold secrets)", "weights (binary", "corpus (beyond the limit of 2 MB)", "dump (binary or"):
         assert part in left_out
+
+
+# These are made up, and put together here so that no scanner takes this file for a leak.
+MADE_UP = "".join(random.Random(0).choices(string.ascii_letters + string.digits, k=40))
+LEAKS = {
+    "aws.yaml": "id: AKIA" + MADE_UP[:16].upper(),
+    "signed.yaml": f"dataset: https://example.invalid/a.txt?{MADE_UP[:8]}",
+    "login.json": '{"dataset": "s3://me:otters@bucket/a"}',
+    "plain.yaml": "password: otters",
+    "job.sh": "export WANDB_API_KEY=" + MADE_UP.encode().hex()[:40],
+    "hub.py": f'login("hf_{MADE_UP[:34]}")',
+    "unnamed.txt": "x " * 3000 + MADE_UP,
+}
+HARMLESS = {
+    "config.yaml": "dataset: s3://bucket/corpus/part-?.txt\ntokenizer: FacebookAI/roberta-base\napi_key: ${KEY}",
+    "train.py": "password = read_password(arguments)\n# See https://example.invalid/docs#usage\nversion = '1.2.3.4'",
+}
+
+
+@needs_git
+@pytest.mark.parametrize("where", ["added", "removed", "beside"])
+def test_a_file_with_a_secret_in_its_diff_is_left_out_and_named(project, tmp_path, notices, monkeypatch, where):
+    def write(template):
+        for name, line in (LEAKS | HARMLESS).items():
+            (project / name).write_text(template.format(line))
+
+    before, after = {"added": ("a\n", "a\n{}\n"), "removed": ("{}\n", "b\n"), "beside": ("{}\na\n", "{}\nb\n")}[where]
+    write(before)
+    git("init", "-q")
+    git("add", ".")
+    git("commit", "-qm", "first")
+    write(after)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("the scan uses the network"))
+
+    record_git(tmp_path)
+
+    patch = (tmp_path / "gitdiff.log").read_text()
+    assert set(re.findall(r"(?m)^diff --git a/(\S+)", patch)) == set(HARMLESS)
+    assert all(f"{name} (may hold secrets: " in notices[1] for name in LEAKS)
+    assert not any(secret in patch + "".join(notices) for secret in ("otters", MADE_UP[:8]))
 
 
 @needs_git

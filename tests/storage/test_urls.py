@@ -28,7 +28,7 @@ def command(tmp_path, monkeypatch, capsys):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     monkeypatch.setattr(terminal, "show_logs", lambda: None)
-    monkeypatch.setattr(urls, "_logins", {})
+    monkeypatch.setattr(urls, "_secrets", {})
 
     def call(line):
         with pytest.raises(SystemExit) as ending:
@@ -45,6 +45,13 @@ def command(tmp_path, monkeypatch, capsys):
         ("--dataset=sftp://me:p@ss,word@host:22/a@b.txt", "--dataset=sftp://host:22/a@b.txt"),
         ("https://token@host/a.txt?X-Amz-Signature=1&b=2,sample", "https://host/a.txt,sample"),
         ("s3://a/x,gs://k:s@b/y", "s3://a/x,gs://b/y"),
+        ("See https://host/a.txt?hidden; then", "See https://host/a.txt; then"),
+        ("'https://host/a,b.txt?fields=a,hidden#hidden'", "'https://host/a,b.txt'"),
+        ("https://host?mail=hidden@example.invalid", "https://host"),
+        ("az://box/a.txt?hiddenhiddenhidden", "az://box/a.txt"),
+        ("https:/host/a?hidden host.example/a?hidden a.txt?sig=hidden", "https:/host/a host.example/a a.txt"),
+        ("me:hidden@host.example/a https:/me:hidden@host/a", "host.example/a https:/host/a"),
+        *((x, x) for x in ("did you mean a/b.txt?", "part-?.txt", "s3://b/?/year=1/a", "--lr: 1, or a@b.example")),
         *((x, x) for x in ("http://host:80/a@b", "abfs://box@account/x", "s3://b/part-?.txt", "hf://datasets/a/b@v1")),
     ],
 )
