@@ -24,7 +24,7 @@ from pretrain.data.pipeline import load_data
 from pretrain.data.rng import splitmix64
 from pretrain.data.sampler import DataLoader, InfiniteIterator
 from pretrain.data.sources import open_corpora, tokenizer_for
-from pretrain.data.tokenization import BatchTokenizer, Vocabulary
+from pretrain.data.tokenization import BatchTokenizer, Vocabulary, shortened
 from pretrain.errors import UsageError
 from pretrain.model.architecture import USUAL_LENGTH, token_settings
 from pretrain.model.architectures.roberta import ARCHITECTURE, roberta_config
@@ -58,7 +58,7 @@ def masking_function(
     _, vocabulary, tokenize = _PREPARED[tokenizer]
     masking = Masking(vocabulary, **rates)
     template = masking.template(max_length)
-    ids = tokenize([text]).ids[: template.room]
+    ids = tokenize([shortened(tokenizer, text, template.room)]).ids[: template.room]
     key = splitmix64(secrets.randbits(63) if seed is None else seed % 2**63)
     return _pairs(masking(template.around(ids, np.array([len(ids)]), key, None)), tokenizer.pad_token_id)[0]
 

@@ -1,6 +1,8 @@
 """This module opens the sources and the tokenizer that the data flags name."""
 
+import glob
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -50,7 +52,12 @@ def _default_config(name: str) -> str | None:
 
 
 def open_corpora(flags: ReadingFlags, streaming: bool = False) -> list[Corpus]:
-    return [open_corpus(*pair, read_options(flags), streaming=streaming) for pair in _names_and_configs(flags)]
+    corpora = [open_corpus(*pair, read_options(flags), streaming=streaming) for pair in _names_and_configs(flags)]
+    if not (names := getattr(flags, "validation_dataset", None)) or flags.reader_version == 1:
+        return corpora
+    # Validation files may lie in the folder that is trained on.
+    held = [Path(path).resolve() for name in split_sources(names) for path in [name, *glob.glob(name, recursive=True)]]
+    return [replace(corpus, train=corpus.train.without(set(held))) for corpus in corpora]
 
 
 def open_for_evaluation(flags: ReadingFlags) -> list[Source]:
@@ -75,7 +82,7 @@ def with_added_tokens(tokenizer: Any, flags: DataFlags, corpora: list[Corpus]) -
     """Apply --add_tokens, if it is given."""
     if not (count := flags.add_tokens):
         return tokenizer
-    key = (tokenizer_fingerprint(tokenizer), type(tokenizer).__name__, count)
+    key = (tokenizer_fingerprint(tokenizer), type(tokenizer).__name__, count, "characters first")
     return _learnt(flags, corpora, lambda texts: extend_tokenizer(tokenizer, texts, count), *key)
 
 

@@ -85,6 +85,9 @@ def open_file(path: Path, context: ReadContext) -> Iterator[Table]:
     with closing(compression.byte_chunks(path, context)) as rest:
         head, kind = next(rest, b""), format_of(path)
         kind = _sniff(path, head) if kind == "text" else kind
+        is_open = context.options.version > 1 and (context.options.documents == "auto" or context.wants_columns)
+        if kind == "text" and is_open and _JSON_RECORD.match(_ascii_start(head)):
+            kind = "jsonl"
         if WARC_MAGIC.match(head) and context.options.version > 1:
             yield wet_table(chain([head], rest), context.name)
             return
@@ -108,7 +111,4 @@ def open_file(path: Path, context: ReadContext) -> Iterator[Table]:
         elif kind == "wikiextractor":
             yield wiki_table(text, context.name)
         else:
-            if _JSON_RECORD.match(_ascii_start(head)):
-                notice = f"{context.name} looks like JSON but is read as plain text; if it is JSON, end it in .jsonl"
-                context.notify("json", notice)
             yield text_table(text, context)

@@ -1,6 +1,6 @@
 """A source is one split of one data set, read as documents or as rows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -111,6 +111,10 @@ class Source:
                             raise UsageError(f"{place}: the file has no record with a column; mend it or leave it out")
                         yield Row(place, cells, tuple(map(values.get, columns)), cast(Fields, fields))
 
+    def without(self, held_out: Set[Path]) -> "Source":
+        """Leave out the files that are among or under these resolved paths, unless they all are."""
+        return self
+
     def fingerprint(self, cache_dir: Path) -> str:
         """Hash the content and the options that it is read with. The path doesn't count."""
         return digest_of([_READER_VERSION, asdict(self._options), self._identify(cache_dir)])
@@ -175,6 +179,14 @@ class FileSource(Source):
             stamp = _size_and_time(path)
             shards.append(Shard(label, partial(_open_unchanged, path, stamp), stamp[0]))
         super().__init__(name, options, shards, sum(shard.size for shard in shards), None)
+
+    def without(self, held_out: Set[Path]) -> Source:
+        names = {path: shard.name for path, shard in zip(self.paths, self._shards, strict=True)}
+        kept = [path for path in self.paths if held_out.isdisjoint([path.resolve(), *path.resolve().parents])]
+        if len(kept) in (0, len(self.paths)):
+            return self
+        logger.info(f"{self.name}: {len(self.paths) - len(kept):,} file(s) of --validation_dataset are not trained on")
+        return FileSource(self.name, self._options, kept, [names[path] for path in kept])
 
     def _identify(self, cache_dir: Path | None) -> Any:
         if cache_dir is None:

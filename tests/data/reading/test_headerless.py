@@ -77,3 +77,9 @@ def test_a_txt_file_with_a_header_and_tabs_is_a_table(write, read):
 def test_what_does_not_fit_is_refused(write, name, content, columns, message):
     with pytest.raises(UsageError, match=message):
         table(write(name, content), *columns)
+
+
+def test_sources_that_few_rows_have_may_be_named(write):
+    path = write("sts-train.csv", TABS * 400 + '"Late, it was.\t0\ta\tb\n')
+    rows = table(path, "text", "label", "source1", "source2")[2]
+    assert rows == [(*row, "", "") for row in ROWS * 400] + [('"Late, it was.', "0", "a", "b")]

@@ -182,12 +182,12 @@ def test_a_broken_dump_is_named(write, refusal, content, cause):
     assert cause in refusal(write("wiki_00", content))
 
 
-def test_only_a_file_with_no_extension_is_taken_for_json(write, read, log):
-    assert read(write("array", '[{"text": "one"}]')) == read(write("part.1", '{"text": "one"}')) == ["one"]
-    assert read(write("notes", "{braces} and [brackets]")) == ["{braces} and [brackets]"]
-    assert not any("WARNING" in line for line in log)
-    assert read(write("a.txt", '{"text": "one"}')) == ['{"text": "one"}']
-    assert any("WARNING" in line and ".jsonl" in line for line in log)
+def test_json_lines_are_read_as_such_under_any_name(write, read):
+    line = '{"text": "one"}'
+    assert read(write("wiki_00", line)) == read(write("a.txt", line), documents="auto") == ["one"]
+    assert read(write("a.txt", line), documents="line") == [line]
+    assert read(write("array", f"[{line}]")) == read(write("part.1", line)) == ["one"]
+    assert read(write("notes", "{braces} and [brackets]"), documents="auto") == ["{braces} and [brackets]"]
 
 
 @pytest.mark.parametrize("content", ["", "new\n" * CHUNK_BYTES], ids=["emptied", "rewritten"])

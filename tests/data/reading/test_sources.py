@@ -8,8 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pretrain.config.flags import DataFlags
 from pretrain.data.reading import ReadOptions, ReadReport, open_corpus, open_validation
 from pretrain.data.reading.folders import folder_splits
+from pretrain.data.sources import open_corpora
 
 ROOT = Path(__file__).parents[3]
 CARD = """---
@@ -217,3 +219,11 @@ def test_a_saved_folder_may_have_an_empty_split(tmp_path):
     train = Dataset.from_dict({"text": ["one"]})
     DatasetDict(train=train, test=train.select([])).save_to_disk(tmp_path)
     assert splits(tmp_path) == (["one"], None)
+
+
+@pytest.mark.parametrize("held", ["held", "held/b.txt", "*/b.*"])
+def test_validation_files_in_the_training_folder_are_not_trained_on(tree, held):
+    folder = tree("a.txt", "held/b.txt")
+    for version, expected in ((2, ["a.txt"]), (1, ["a.txt", "held/b.txt"])):
+        flags = DataFlags(dataset=str(folder), validation_dataset=str(folder / held), reader_version=version)
+        assert list(open_corpora(flags)[0].train.documents()) == expected

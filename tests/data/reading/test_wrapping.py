@@ -20,7 +20,7 @@ def documents(path, **flags):
 
 
 @pytest.mark.parametrize("width", [40, 72, 120])
-@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", " \n"])
 def test_hard_wrapped_text_is_read_by_paragraph(write, width, end):
     wrapped = [textwrap.fill(text, width) for text in PARAGRAPHS]
     blocks = ["# A title", *wrapped, "- a list\n- of two"]
@@ -38,8 +38,9 @@ def test_hard_wrapped_text_is_read_by_paragraph(write, width, end):
         "\n\n".join(["\n".join(["the ferry left early and came back at dusk"] * 4)] * 5),
         "\n\n".join(["The\tO\nferry\tO\n.\t."] * 5),
         "a headline of much the same length as the others\n" * 500 + "The end.",
+        "A title that is as long as the text below it\nThe ferry left early on that morning.",
     ],
-    ids=["paragraph a line", "sentence a line", "even sentences", "no punctuation", "word a line", "headlines"],
+    ids=["paragraph a line", "sentence a line", "even sentences", "no punctuation", "word a line", "headlines", "two"],
 )
 def test_other_text_is_read_by_line(write, text):
     assert documents(write("a.txt", text)) == [line for line in text.split("\n") if line]

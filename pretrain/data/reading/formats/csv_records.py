@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import chain, islice
+from statistics import mode
 from typing import NamedTuple
 
 from pretrain.data.reading.formats.csv_rows import has_quoting, split_rows
@@ -34,6 +35,7 @@ class Header(NamedTuple):
     cells: list[str]
     separator: str
     is_quoted: bool  # as far as the first lines show
+    optional: int = 0  # how many last columns a row may lack, all together
 
     @property
     def names(self) -> list[str]:
@@ -44,7 +46,9 @@ class Header(NamedTuple):
         extra = sum(bool(cell.strip()) for cell in row[len(self.cells) :])
         # Some rows of the STS benchmark go on with their sentences' sources. A stray tab makes only one more cell.
         has_notes = not self.line and self.separator == "\t" and extra > 1
-        return (not extra or has_notes) and not any(self.cells[len(row) :])
+        return (not extra or has_notes) and (
+            not any(self.cells[len(row) :]) or len(row) + self.optional == len(self.cells)
+        )
 
 
 def holds_table(start: str, context: ReadContext) -> bool:
@@ -89,7 +93,7 @@ def csv_table(
             return header.is_quoted
         if header.line and head[header.line - 1].lstrip(BOM).startswith('"'):
             return True
-        width = max(number for number, name in enumerate(header.cells, 1) if name)
+        width = max(number for number, name in enumerate(header.cells, 1) if name) - header.optional
         return has_quoting(islice(split_lines(reread(), context.name), header.line, None), width)
 
     rows = split_rows(chain([""] * len(titles), head[len(titles) :], lines), header.separator, is_quoted, context.name)
@@ -112,7 +116,10 @@ def _given_header(head: list[str], separators: list[str], context: ReadContext) 
     names = list(context.options.columns)
     parsed = {each: _first_rows(head, each, context.name) for each in separators}
     widths = {each: [len(row) for row in rows.values()] for each, (_, rows) in parsed.items()}
-    fewest = max(number for number, name in enumerate(names, 1) if name)
+    # The STS benchmark's last two columns, its sentences' sources, are missing from most rows.
+    usual = mode(widths.get("\t") or [0])
+    optional = len(names) - usual if 1 < usual < len(names) - 1 else 0
+    fewest = usual if optional else max(number for number, name in enumerate(names, 1) if name)
 
     def fit(each: str) -> float:
         rows = parsed[each][1].values()
@@ -138,7 +145,7 @@ def _given_header(head: list[str], separators: list[str], context: ReadContext) 
             f"{context.name}, line {line}: this looks like a header, and --columns is for a table with none; "
             "drop the flag, or delete the line"
         )
-    return Header(0, names, separator if len(names) > 1 else _NO_SEPARATOR, is_quoted)
+    return Header(0, names, separator if len(names) > 1 else _NO_SEPARATOR, is_quoted, optional)
 
 
 def _records(rows: Iterable[tuple[int, list[str], str]], header: Header, context: ReadContext) -> Iterator[Record]:

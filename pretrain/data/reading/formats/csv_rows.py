@@ -9,6 +9,7 @@ from itertools import chain
 from pretrain.data.reading.formats.lines import BOM, MAX_RECORD_BYTES, check_size, utf8_size
 
 _DECISIVE_ROWS = 50
+_QUOTED_TAB = re.compile(r'(?:^|\t)"(?:[^"\t]|"")*+\t(?:[^"]|"")*+"(?:\t|$)')
 
 
 def split_rows(
@@ -53,7 +54,7 @@ def has_quoting(lines: Iterable[str], width: int) -> bool:
     """Tell whether a TSV of this many columns quotes its cells, by a vote of the lines that hold a quote."""
     lead = 0
     for cells in (line.lstrip(BOM).split("\t") for line in lines if '"' in line):
-        holds_a_tab = len(cells) > width and any(cell.startswith('"') and cell.count('"') % 2 for cell in cells)
+        holds_a_tab = len(cells) > width and _QUOTED_TAB.search("\t".join(cells))
         lead += 1 if len(cells) < width or holds_a_tab else sum(_vote(cell.strip()) for cell in cells if '"' in cell)
         if abs(lead) >= _DECISIVE_ROWS:
             break

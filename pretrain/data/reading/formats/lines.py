@@ -54,7 +54,9 @@ def plain_documents(chunks: Iterator[str], context: ReadContext) -> Iterator[tup
     elif unit == "line":
         yield from enumerate(split_lines(chunks, context.name), 1)
     else:
-        lines = enumerate((line.lstrip(BOM) for line in split_lines(chunks, context.name)), 1)
+        lines: Iterator[tuple[int, str]] = enumerate((x.lstrip(BOM) for x in split_lines(chunks, context.name)), 1)
+        if context.options.documents == "auto":
+            lines = ((number, line.rstrip()) for number, line in lines)
         remedy = "put blank lines between paragraphs, or use --documents line"
         for paragraph in (group for has_text, group in groupby(lines, lambda pair: bool(pair[1].strip())) if has_text):
             number, first = next(paragraph)

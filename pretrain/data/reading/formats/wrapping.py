@@ -15,8 +15,8 @@ def is_hard_wrapped(start: str) -> bool:
     blocks = re.split(r"\n\s*\n", start[:_SAMPLE_CHARACTERS].strip())
     paragraphs = [[line.rstrip() for line in block.split("\n")] for block in blocks if "\n" in block]
     # Code, tables and lists may take up most of a README.
-    wrapped = sum(len(line) for lines in paragraphs if _is_wrapped(lines) for line in lines)
-    return 3 * wrapped > sum(len(line) for lines in paragraphs for line in lines)
+    wrapped = [line for lines in paragraphs if _is_wrapped(lines) for line in lines]
+    return len(wrapped) > 2 and 3 * sum(map(len, wrapped)) > sum(len(line) for lines in paragraphs for line in lines)
 
 
 def _is_wrapped(lines: list[str]) -> bool:
