@@ -29,6 +29,8 @@ _DROPS = {
         "dataset_weights",
         "text_column",
         "columns",
+        "ignore_columns",
+        "summary_list",
         "encoding",
         "documents",
         "reader_version",

@@ -76,7 +76,7 @@ class Bucket:
                 return None
             raise
 
-    def download(self, name: str, path: Path, size: int = 0) -> None:
+    def download(self, name: str, path: Path) -> None:
         """The file appears whole, or not at all."""
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = files.partial_beside(path)

@@ -7,12 +7,14 @@ import shutil
 import subprocess
 from datetime import UTC, datetime, timedelta
 
+import fsspec
 import pytest
 
 from pretrain import UsageError
 from pretrain.config import urls
 from pretrain.config.flags import ReadingFlags
 from pretrain.data.sources import open_corpora
+from pretrain.storage import clients
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif(not shutil.which("azurite-blob"), reason="needs Azurite")]
 
@@ -55,7 +57,7 @@ def test_a_file_a_folder_and_a_glob_are_read(endpoint, monkeypatch):
         read("az://box/corpus/absent.txt")
 
 
-def test_a_shared_access_signature_is_used(endpoint):
+def test_a_shared_access_signature_is_used(endpoint, monkeypatch):
     from azure.storage.blob import BlobServiceClient, generate_blob_sas
 
     service = BlobServiceClient(endpoint, {"account_name": ACCOUNT, "account_key": KEY})
@@ -63,3 +65,7 @@ def test_a_shared_access_signature_is_used(endpoint):
     expiry = datetime.now(UTC) + timedelta(hours=1)
     signature = generate_blob_sas(ACCOUNT, "box", "a.txt", account_key=KEY, permission="r", expiry=expiry)
     assert read(f"{endpoint}/box/a.txt?{signature}") == ["signed"]
+    monkeypatch.setitem(fsspec.config.conf, "az", {"account_name": ACCOUNT, "account_host": "127.0.0.1"})
+    monkeypatch.setitem(fsspec.config.conf, "abfs", fsspec.config.conf["az"])
+    store, path = clients.connect(urls.without_credentials(f"az://box/a?{signature}"))
+    assert (store.sas_token.removeprefix("?"), path) == (signature, "box/a")
