@@ -55,5 +55,5 @@ def _kinds(lines: list[str], is_source: bool) -> Iterator[str]:
 def _plugins() -> list[Any]:
     from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
 
-    plugins: list[Any] = [plugin() for plugin in get_mapping_from_secret_type_to_class().values()]
-    return [plugin for plugin in plugins if plugin.secret_type != "Public IP (ipv4)"]  # a version looks the same
+    classes: dict[str, Any] = get_mapping_from_secret_type_to_class()
+    return [plugin() for kind, plugin in classes.items() if kind != "Public IP (ipv4)"]  # a version looks the same

@@ -30,7 +30,11 @@ def likely_encodings(data: bytes) -> list[str]:
     """List the encodings that chardet can't choose between, the likeliest first; for binary data, none."""
     sample = _LONG_ASCII.sub(rb"\1 \2", data)
     guesses = chardet.detect_all(
-        sample, ignore_threshold=True, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True
+        sample,
+        ignore_threshold=True,
+        max_bytes=len(sample) + 1,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        prefer_superset=True,
     )
     best = guesses[0]["confidence"]
     is_weak = best < _LEAST_CONFIDENCE and guesses[0]["encoding"] != "Windows-1252"
