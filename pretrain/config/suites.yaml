@@ -27,6 +27,7 @@ glue:
       task: classification
       dataset: nyu-mll/glue
       dataset_config: qqp
+      max_bad_records: 10  # pairs with an empty question
       metric: [binary_f1, accuracy]
     - name: MNLI
       task: classification

@@ -7,11 +7,12 @@ import sys
 
 import pytest
 
-from pretrain import UsageError, finetune
+from pretrain import RunStopped, UsageError, finetune
 from pretrain.config.finetune_flags import LabelledFlags
 from pretrain.data.labelled.dataset import identity_of, read_labelled
 from pretrain.data.labelled.readers import READERS
 from tests import jobs
+from tests.case_runner import stopping_at
 from tests.tasks.test_columns import jsonl
 
 RELEASE = "0ff9a9e"
@@ -95,6 +96,20 @@ OLD_IDENTITIES = {
 def test_the_released_rules_give_the_released_rows(tmp_path, task):
     found = split(tmp_path, task, OLD_ROWS[task], reader_version=1)
     assert [identity_of(items)[:8] for items in found] == OLD_IDENTITIES[task]
+
+
+@pytest.mark.full
+def test_a_new_run_resumes_with_its_groups_and_its_flags(encoder, tmp_path):
+    rows = [row | {"note": "this is left out"} for row in OLD_ROWS["classification"]]
+    (tmp_path / "a.jsonl").write_text(jsonl(*rows))
+    flags = {"task": "classification", "dataset": tmp_path / "a.jsonl", "checkpoint_dir": tmp_path, "epochs": 2}
+    flags |= {"ignore_label": "none", "ignore_columns": "note", "batch_size": 16, "dtype": "fp32", "run_name": "run"}
+    whole = finetune(encoder(), **flags | {"run_name": "whole"})
+    with stopping_at(flags, 3), pytest.raises(RunStopped):
+        finetune(encoder(), **flags)
+    resumed = finetune(load_checkpoint_dir=tmp_path / "run")
+    jobs.assert_same_run(resumed["run"], whole["run"])
+    assert resumed["skipped"] == 0 and "-1" in resumed["labels"]
 
 
 _WRITE = """

@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from pretrain import UsageError
+from pretrain import UsageError, finetune
 from pretrain.data.labelled.summaries import joined, split_sentences
 from pretrain.tasks.base.rouge import ROUGES, greedy_oracle, rouge_scores
 from pretrain.tasks.base.summary_examples import sentence_windows
 from pretrain.tasks.extractive_summary import best_sentences
+from tests import jobs
 
 TASK = "extractive_summary"
 SENTENCES = ("Dr. Smith met us at 3.5 km, e.g. near Rome.", "It's \"old\", isn't it?", "We left.")
@@ -89,6 +90,23 @@ def test_english_gets_the_librarys_own_scores():
     pair = ("The 2 runners' state-of-the-art x_y models were running.", "A runner runs 2 state of the art models, x y")
     expected = RougeScorer(ROUGES, use_stemmer=True).score(*pair)
     assert rouge_scores(pair[:1], pair[1:]) == {name: expected[name].fmeasure for name in ROUGES}
+
+
+def test_each_score_and_the_oracle_take_the_best_reference():
+    references = ["Soup old like cats.", "The cats like rice."]
+    assert rouge_scores([references], ["cats like old soup"]) == {"rouge1": 1, "rouge2": 1 / 3, "rougeL": 0.5}
+    assert greedy_oracle(["We saw a dog.", "The cats sleep."], ["A dog barked.", "The cats sleep."], 1) == [1]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("task", "examples"), [(TASK, 4), ("abstractive_summary", 8)])
+def test_several_references_are_learnt_and_scored_apart(encoder, tmp_path, task, examples):
+    rows = [{"text": f"We saw {word}. The old soup.", "summaries": ["Rice.", f"We saw {word}."]} for word in "abcd"]
+    (path := tmp_path / "a.jsonl").write_text(jsonl(*rows))
+    sources = {"dataset": path, "validation_dataset": path, "checkpoint_dir": tmp_path}
+    result = finetune(encoder(), task=task, epochs=1, batch_size=1, lr=1e-4, **sources)
+    assert result["baselines"]["first_sentences"]["rouge2"] == 1
+    assert jobs.rows(result["run"])[-1]["step"] == examples
 
 
 def test_the_oracle_adds_sentences_while_they_help():

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -46,8 +47,15 @@ def is_missing(text: str) -> bool:
     return bool(_MISSING.fullmatch(text))
 
 
+def is_unknown(text: str) -> bool:
+    """Tell a value that is not known, or that a formula failed to give, from one that is absent."""
+    return text.startswith(("#", "?")) and is_missing(text)
+
+
+@lru_cache(256)
 def truth_value(text: str) -> bool | None:
-    return _TRUTH.get(text.casefold())
+    plain = _plain(text).casefold()
+    return _TRUTH.get(re.sub(r"(?<=^[01])(\.0+)?(e[-+]?0+)?$", "", plain))  # NumPy saves 1 as 1.000e+00
 
 
 def whole_number(text: str) -> int | None:

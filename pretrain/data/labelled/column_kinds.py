@@ -10,7 +10,8 @@ from pretrain.data.labelled.cells import is_missing, is_number, truth_value, who
 from pretrain.data.reading.formats.table import folded
 from pretrain.data.reading.text_column import count_words
 
-_WORDS_OF_PROSE, _WORDS_PAST_METADATA = 3, 12
+_WORDS_OF_PROSE = 3
+_FEW_GRADES, _FEW_NAMES = 11, 3
 
 
 def _ending_in(words: str) -> re.Pattern[str]:
@@ -19,11 +20,11 @@ def _ending_in(words: str) -> re.Pattern[str]:
 
 _ID = _ending_in("ids?|idx|index|[gu]?uid|[dpq]id|docid|hash|unnamed:")
 _METADATA = _ending_in(
-    "url|link|date|time|timestamp|at|utc|year|created|updated|author|user|username|annotator|worker|by|langs?|language|"
-    "split|set|dataset|file|filename|path|source|genre|location|licen[cs]e|version|count|votes|(user|screen|file) name|"
+    "meta|metadata|url|link|date|time|timestamp|utc|year|created|updated|(created|updated) (at|by)|authors?|username|"
+    "(user|screen|file) name|annotator|worker|langs?|split|filename|path|location|licen[cs]e|count|votes|length|"
     "example very unclear"  # GoEmotions marks its rows with this beside their labels
 )
-_ALWAYS_METADATA = _ending_in("meta|metadata|created at|updated at")
+_METADATA_OR_TEXT = _ending_in("source|user|set|dataset|file|genre|domain|site|subreddit|language|version|page|rank")
 _TEXT = _ending_in("text|query|question|title|headline|sentence|passage|premise|hypothesis|claim|aspect|term|keyword")
 CLASS_NAME = _ending_in(
     "labels?|class(es)?|categor(y|ies)|targets?|tags?|sentiment|emotions?|topics?|intent|stance|polarity|judge?ment|"
@@ -71,9 +72,22 @@ def is_id(name: str) -> bool:
 
 def is_metadata(name: str, values: Sequence[Any]) -> bool:
     """A column such as `source` names where a row is from, unless it holds whole texts."""
-    if is_id(name) or _ALWAYS_METADATA.fullmatch(folded(name)):
+    if is_id(name) or _METADATA.fullmatch(folded(name)):
         return True
-    return bool(_METADATA.fullmatch(folded(name))) and mean_words(values) < _WORDS_PAST_METADATA
+    return bool(_METADATA_OR_TEXT.fullmatch(folded(name))) and not is_running_text(values)
+
+
+def is_running_text(values: Sequence[Any]) -> bool:
+    """Labels and sources can be phrases too, but those repeat."""
+    filled = [value for value in values if value]
+    return mean_words(filled) >= _WORDS_OF_PROSE and 2 * len(set(map(str, filled))) > len(filled)
+
+
+def could_judge(kind: Kind, values: Sequence[Any]) -> bool:
+    """Tell whether a column could say which pairs match, whatever its name."""
+    most = {Kind.WHOLE: _FEW_GRADES, Kind.NAME: _FEW_NAMES}.get(kind, 0)
+    distinct = len(set(map(str, values)))
+    return kind in (Kind.BINARY, Kind.FRACTION) or (1 < distinct <= most and distinct < len(values))
 
 
 def repeats(name: str, values: Sequence[Any], used_name: str, used_values: Sequence[Any]) -> bool:
@@ -84,12 +98,12 @@ def repeats(name: str, values: Sequence[Any], used_name: str, used_values: Seque
     pairs = [(_letters(x), _letters(y)) for x, y in zip(values, used_values, strict=True)]
     distinct = len(set(pairs))
     is_one_to_one = distinct == len({x for x, _ in pairs}) == len({y for _, y in pairs})
-    is_same = 2 * sum(x == y != "" for x, y in pairs) > len(pairs)
+    is_same = 2 * sum(x == y and len(x) > 8 for x, y in pairs) > len(pairs)
     return is_same or (is_one_to_one and 2 <= distinct <= len(pairs) / 2 and bool(CLASS_NAME.fullmatch(other)))
 
 
 def _letters(value: Any) -> str:
-    return re.sub(r"[^\w-]", "", str(value)[:2000]).casefold()[:200]
+    return re.sub(r"[^\w-]", "", str(value)).casefold()
 
 
 def _cell_kind(value: Any) -> Kind:

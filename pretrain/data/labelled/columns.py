@@ -10,7 +10,16 @@ from typing import Any
 
 from loguru import logger
 
-from pretrain.data.labelled.column_kinds import CLASS_NAME, Kind, is_id, is_metadata, kind_of, mean_words, repeats
+from pretrain.data.labelled.column_kinds import (
+    CLASS_NAME,
+    Kind,
+    could_judge,
+    is_id,
+    is_metadata,
+    is_running_text,
+    kind_of,
+    repeats,
+)
 from pretrain.data.reading import Columns, Row
 from pretrain.data.reading.formats.table import folded
 from pretrain.data.reading.text_column import listed_columns
@@ -97,7 +106,8 @@ class ColumnReader:
 
     def substantial(self, used: Collection[str]) -> list[str]:
         """List the unused columns that are neither ids, metadata nor another form of a used column."""
-        unused = (x for x in self.names if x not in used and not is_metadata(x, self.values(x)))
+        numbered = [x for x in self.names if folded(x) in _ROW_NUMBERS and self.kind(x) is not Kind.PROSE]
+        unused = (x for x in self.names if x not in (*used, *numbered) and not is_metadata(x, self.values(x)))
         return [x for x in unused if not any(repeats(x, self.values(x), y, self.values(y)) for y in used)]
 
     def choose(self) -> list[str]:
@@ -177,12 +187,13 @@ class ColumnReader:
             )
         left = [name for name in self.substantial(used) if self.kind(name) is not Kind.EMPTY]
         binary = [name for name in left if self.kind(name) is Kind.BINARY]
-        # Multi-label data has a column of 0 and 1 for each label, and pairs to embed have one that judges them.
+        # Multi-label data has a column of 0 and 1 for each label.
         are_indicators = (
             len(binary) > 1 and self.kind(used[-1]) is not Kind.FRACTION and not self._usual.labels_are_text
         )
         for name in left:
-            holds_labels = name in binary and (are_indicators or not self._request.is_labelled)
+            judges = not self._request.is_labelled and could_judge(self.kind(name), self.values(name))
+            holds_labels = judges or (name in binary and are_indicators)
             self._account_for(name, self.kind(name), self.values(name), holds_labels, self.file)
         if unused := [name for name in self.names if name not in used]:
             logger.info(f"{self.file}: reading {listed_columns(used)}, and leaving out {listed_columns(unused)}")
@@ -232,7 +243,6 @@ class ColumnReader:
         return leaves_labels and all(x not in labels and self.kind(x) in (Kind.PROSE, Kind.NAME) for x in pair)
 
     def _holds_text(self, name: str) -> bool:
-        """Labels can be phrases too, but those repeat."""
         values = self.values(name)
         is_named_for_labels = self._usual.label_name.fullmatch(folded(name))
         return self.kind(name) is Kind.PROSE and not (is_named_for_labels and len(set(map(str, values))) < len(values))
@@ -257,5 +267,4 @@ class ColumnReader:
         return [name for name in others if not is_id(name)]
 
     def _is_second_text(self, name: str) -> bool:
-        values = self.values(name)
-        return self._holds_text(name) and mean_words(values) >= 3 and 2 * len(set(map(str, values))) > len(values)
+        return self._holds_text(name) and is_running_text(self.values(name))

@@ -237,15 +237,14 @@ def unclear_minus_one(tally: Tally, noun: str) -> UsageError:
 
 def refuse_total(items: Sequence[Item]) -> None:
     """Refuse a spreadsheet's closing row, which has a word such as Total, or the sum of the numbers above it."""
-    numbered = [
-        (x, value) for x in items if len(x.labels) == 1 and isinstance(value := _comparable(x.labels[0]), float)
-    ]
+    numbered = [item for item in items if len(item.labels) == 1 and isinstance(_comparable(item.labels[0]), float)]
+    values = [float(_comparable(item.labels[0])) for item in numbered]
+    are_sentences = 2 * sum(len(" ".join(item.texts).split()) > 3 for item in numbered[:99]) > len(numbered[:99])
     for end in range(max(2, len(numbered) - 3), len(numbered)):
-        (item, value), above = numbered[end], [value for _, value in numbered[:end]]
-        text = " ".join(item.texts).strip().casefold()
-        is_sum = 0 < len(text.split()) < 4 and end > 4 and value > max(above) and math.isclose(value, sum(above))
-        is_named = _TOTAL.fullmatch(text) and (value not in above or not all(item.texts))
-        if is_sum or is_named:
+        item, value, above = numbered[end], values[end], values[:end]
+        text = " ".join(item.texts).strip()
+        is_sum = are_sentences and len(text.split()) < 3 and value > max(above) and math.isclose(value, sum(above))
+        if is_sum or (_TOTAL.fullmatch(text.casefold()) and (value not in above or not all(item.texts))):
             raise UsageError(
                 f"{item.place}: {text!r} with {item.labels[0]} looks like a total of the rows above; remove the row, "
                 "or move it up if it is an example"

@@ -8,7 +8,7 @@ from typing import Any
 
 from loguru import logger
 
-from pretrain.data.labelled.cells import SEPARATORS, truth_value, written_list
+from pretrain.data.labelled.cells import SEPARATORS, is_unknown, truth_value, written_list
 from pretrain.data.labelled.classes import IF_A_CLASS, ClassReader
 from pretrain.data.labelled.column_kinds import Kind, is_metadata
 from pretrain.data.labelled.columns import ColumnReader, UsualColumns
@@ -37,6 +37,9 @@ class LabelSetReader(ClassReader):
 
     def review_all_labels(self, labels: dict[str, Tally]) -> None:
         self.skips_minus_one = not self._is_literal("-1")
+
+    def _stands_for_none(self, label: str) -> bool:
+        return super()._stands_for_none(label) and not is_unknown(label)
 
     def _choose(self, columns: ColumnReader) -> list[str]:
         earlier = self._indicators
@@ -106,6 +109,8 @@ class LabelSetReader(ClassReader):
 
     def _refuse_odd_cell(self, place: str, labels: list[str], known: Collection[str], are_lists: bool) -> None:
         for label in (label for label in labels if not self._is_literal(label)):
+            if is_unknown(label):
+                raise UsageError(f"{place}: {label!r} is no label; mend it, or skip such rows with --ignore_label")
             is_odd = label.count("[") != label.count("]")
             for mark in (mark for mark in SEPARATORS if mark in label):
                 are_known = [part.strip() in known for part in label.split(mark)]

@@ -11,7 +11,7 @@ from loguru import logger
 from pretrain.config.finetune_flags import LabelledFlags
 from pretrain.data.labelled.beir import beir_pairs, refuse_loose_beir_files
 from pretrain.data.labelled.cells import truth_value, whole_number, written_list, written_value
-from pretrain.data.labelled.column_kinds import CLASS_NAME, SCORE_NAME, Kind
+from pretrain.data.labelled.column_kinds import CLASS_NAME, SCORE_NAME, Kind, mean_words
 from pretrain.data.labelled.columns import MORE_PAIRS, PAIRS, ColumnReader, UsualColumns
 from pretrain.data.labelled.held_out import hold_out
 from pretrain.data.labelled.items import Item, ItemReader, LabelledData, Tally, joined_texts, nested_cell, tallies
@@ -142,7 +142,7 @@ class PairReader(ItemReader):
         if request.text_pair_column:
             positives = [columns.require(request.text_pair_column, "--text_pair_column")]
         elif columns.source.is_positional and not asked and len(columns.names) > 1:
-            return list(columns.names[:2])
+            return _positional_texts(columns)[:2]
         else:
             positives = [x for x in columns.found(_POSITIVES) + self._passage_columns(columns, "pos") if x not in asked]
         if positives:
@@ -163,7 +163,7 @@ class PairReader(ItemReader):
         if not (asked := self.flags.negative_column):
             named = [name for name in columns.names if _NEGATIVE.fullmatch(folded(name))]
             if columns.source.is_positional:
-                named = [x for x in columns.names[2:] if columns.kind(x) in (Kind.PROSE, Kind.LIST, Kind.NAME)]
+                named = [] if self.request.text_column else _positional_texts(columns)
             found = named + self._passage_columns(columns, "neg")
             return [name for name in found if name not in taken and name != self.request.label_column]
         names = [asked] if columns.found([asked]) else [name.strip() for name in asked.split(",")]
@@ -251,6 +251,20 @@ class PairReader(ItemReader):
                 "--ignore_label A,B, or give --ignore_columns the labels' column if all pairs match"
             )
         return [replace(item, labels=()) for item in items]
+
+
+def _positional_texts(columns: ColumnReader) -> list[str]:
+    """An array is an anchor, its positive and its negatives. One with ids or labels needs names."""
+    has_prose = any(columns.kind(name) is Kind.PROSE for name in columns.names)
+    for name in columns.names:
+        kind = columns.kind(name)
+        is_word = kind is Kind.NAME and mean_words(columns.values(name)) <= 1
+        if kind in (Kind.BINARY, Kind.WHOLE, Kind.FRACTION) or (is_word and has_prose):
+            raise UsageError(
+                f"{columns.file}: {name!r} of the arrays holds {kind.value}, not texts; name the items, as in "
+                "--columns anchor,positive,label"
+            )
+    return list(columns.names)
 
 
 def _passage(value: Any, place: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import regex
 import sentencex
+from loguru import logger
 
 from pretrain.data.labelled.cells import is_missing, written_list, written_value
 from pretrain.data.labelled.columns import ColumnReader, UsualColumns
@@ -83,6 +84,8 @@ class SummaryReader(ItemReader):
         is_plural = folded(chosen[-1]) in _REFERENCES or is_scitldr
         asked = self.flags.summary_list
         self._lists_references = self.is_strict and (is_plural if asked == "auto" else asked == "references")
+        if request.is_labelled and self.is_strict and asked == "auto" and not is_plural:
+            _review_lists(columns, chosen[-1])
         if is_scitldr and self.is_strict:
             columns.leave_out([*_SCITLDR, "title"])
         return chosen
@@ -148,6 +151,19 @@ def joined(sentences: Iterable[str]) -> str:
     """Put a space between sentences, but none in Chinese and Japanese."""
     pairs = pairwise(["", *sentences])
     return "".join(x if not before or _UNSPACED.match(before[-1]) else f" {x}" for before, x in pairs)
+
+
+def _review_lists(columns: ColumnReader, name: str) -> None:
+    """A list under a singular name is one summary's sentences, so each of its items should be one sentence."""
+    cells = (written_list(cell) if isinstance(cell, str) else cell for cell in columns.values(name)[:100])
+    if lists := [cell for cell in cells if isinstance(cell, list) and len(cell) > 1]:
+        longer = sum(any(isinstance(x, str) and len(split_sentences(x)) > 1 for x in cell) for cell in lists)
+        if 2 * longer > len(lists):
+            raise UsageError(
+                f"{columns.file}: the lists in {name!r} could be one summary or several; give --summary_list sentences "
+                "or --summary_list references"
+            )
+        logger.info(f"{columns.file}: a list in {name!r} is one summary; --summary_list references makes it several")
 
 
 def _lists_words(cells: Sequence[Any]) -> bool:
