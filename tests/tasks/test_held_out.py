@@ -104,6 +104,7 @@ def test_a_new_run_resumes_with_its_groups_and_its_flags(encoder, tmp_path):
     (tmp_path / "a.jsonl").write_text(jsonl(*rows))
     flags = {"task": "classification", "dataset": tmp_path / "a.jsonl", "checkpoint_dir": tmp_path, "epochs": 2}
     flags |= {"ignore_label": "none", "ignore_columns": "note", "batch_size": 16, "dtype": "fp32", "run_name": "run"}
+    flags |= {"log_every": 1}
     whole = finetune(encoder(), **flags | {"run_name": "whole"})
     with stopping_at(flags, 3), pytest.raises(RunStopped):
         finetune(encoder(), **flags)

@@ -101,7 +101,8 @@ def test_each_score_and_the_oracle_take_the_best_reference():
 @pytest.mark.full
 @pytest.mark.parametrize(("task", "examples"), [(TASK, 4), ("abstractive_summary", 8)])
 def test_several_references_are_learnt_and_scored_apart(encoder, tmp_path, task, examples):
-    rows = [{"text": f"We saw {word}. The old soup.", "summaries": ["Rice.", f"We saw {word}."]} for word in "abcd"]
+    words = ("cats", "dogs", "horses", "bread")
+    rows = [{"text": f"We saw {word}. The old soup.", "summaries": ["Rice.", f"We saw {word}."]} for word in words]
     (path := tmp_path / "a.jsonl").write_text(jsonl(*rows))
     sources = {"dataset": path, "validation_dataset": path, "checkpoint_dir": tmp_path}
     result = finetune(encoder(), task=task, epochs=1, batch_size=1, lr=1e-4, **sources)

@@ -117,11 +117,13 @@ def require_known(items: Iterable[Item], labels: Collection[str], owner: str) ->
 def refuse_twins(labels: Mapping[str, Tally]) -> None:
     alike: dict[str, Counter[str]] = defaultdict(Counter)
     for label, tally in labels.items():
-        alike[" ".join(unicodedata.normalize("NFKC", label).casefold().split())][label] = tally.count
+        alike[" ".join(unicodedata.normalize("NFKC", label).casefold().split()).strip(".'\"") or label][label] = (
+            tally.count
+        )
     for twins in (twins for twins in alike.values() if len(twins) > 1):
         (usual, _), (odd, _) = twins.most_common(2)
         raise UsageError(
-            f"{labels[odd].place}: the label {odd!r} differs from {usual!r} only in case, spacing or Unicode form; "
+            f"{labels[odd].place}: the label {odd!r} differs from {usual!r} only in case, spacing or punctuation; "
             f"spell them alike, {IF_A_CLASS}"
         )
 

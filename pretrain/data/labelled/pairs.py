@@ -70,9 +70,21 @@ class PairReader(ItemReader):
 
     def review_all_labels(self, labels: dict[str, Tally]) -> None:
         """Labels judge the pairs if they say yes or no, or are grades of relevance."""
-        are_grades = self._is_graded and all(whole_number(label) is not None for label in labels)
-        are_binary = all(truth_value(label) is not None for label in labels) or set(labels) == {"1", "-1"}
-        self._is_judged = self.is_strict and (are_grades or are_binary)
+
+        def is_judgement(label: str) -> bool:
+            return truth_value(label) is not None or (self._is_graded and whole_number(label) is not None)
+
+        odd = [label for label in labels if not is_judgement(label) and set(labels) != {"1", "-1"}]
+        self._is_judged = self.is_strict and 2 * sum(labels[x].count for x in odd) < sum(
+            x.count for x in labels.values()
+        )
+        # Class numbers, as entailment data has, start with 0 and 1 too.
+        self._is_judged &= not any((whole_number(label) or 0) > 1 for label in odd)
+        for label in (label for label in odd if self._is_judged and not self.is_skipped(Item("", (), (label,)))):
+            raise UsageError(
+                f"{labels[label].place}: the label is {label[:40]!r}, though most pairs have 1 for a match and 0 for "
+                f"none; mend it, or skip such rows with --ignore_label={label[:40]}"
+            )
 
     def checked(self, data: LabelledData) -> LabelledData:
         """The items keep no labels."""
@@ -173,6 +185,11 @@ class PairReader(ItemReader):
 
     def _document_column(self, columns: ColumnReader) -> str:
         if not columns.source.is_plain_text:
+            if self.is_strict and not self.request.text_column and (judged := columns.found(_JUDGEMENTS)):
+                raise UsageError(
+                    f"{columns.file}: {judged[0]!r} judges pairs, but no pair of columns has usual names; give "
+                    "--text_column and --text_pair_column, or --text_column alone for raw text"
+                )
             # A passage of BEIR's corpus is its title and its text.
             is_passage = {"_id", "title", "text"} <= set(columns.names) and not self.request.text_column
             self._has_title = self.is_strict and is_passage
