@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
+from loguru import logger
 from torch import Tensor
 
 from pretrain.checkpoint.trainer_state import TrainerState
@@ -24,12 +26,15 @@ from pretrain.model.pretrained import StoredModel
 from pretrain.tasks.base.finetuning import Finetuning, LogitsOf
 from pretrain.tasks.base.scores import regression_scores
 
+_FITTED_ITEMS, _FITTED_AT_ONCE = 256, 8
+
 
 class Regression(Finetuning):
     reader = ScoreReader
     problem_type = "regression"
     logged_metrics = compared_metrics = ("spearman", "pearson", "mse")
     main_metric = "spearman"
+    fits_first_weights = True
     card = CardText(
         "text scorer",
         "text-classification",
@@ -66,6 +71,26 @@ class Regression(Finetuning):
 
     def matching_rows(self, stored_labels: list[str]) -> dict[int, int]:
         return {0: 0}
+
+    @torch.no_grad()
+    def _init_output_layer(self, model: Any, stored: StoredModel) -> None:
+        """A stored head in another unit, such as a reranker's logits, is rescaled to the scores by least squares."""
+        super()._init_output_layer(model, stored)
+        if self._new_head or not self.recognises(stored.config):
+            return
+        examples, scorer = self._training, self.module(model, self.loss).eval()
+        sample = np.random.default_rng(self._seed).permutation(len(examples))[:_FITTED_ITEMS]
+        groups = np.array_split(sample, -(-len(sample) // _FITTED_AT_ONCE))
+        guesses = torch.cat([scorer(examples.batch(group), predict=True)[:, 0] for group in groups]).double().numpy()
+        targets = examples.targets[sample]
+        if np.square(guesses - targets).mean() > np.square(targets).mean():  # worse than guessing the mean
+            layer = output_layer(model)
+            terms = np.stack([guesses, np.full(len(sample), layer.bias is not None)], 1)
+            slope, shift = np.linalg.lstsq(terms, targets, rcond=None)[0].tolist()
+            layer.weight.mul_(slope)
+            if layer.bias is not None:
+                layer.bias.mul_(slope).add_(shift)
+            logger.info("Its scores are in another unit than the data's, so the head is rescaled to fit")
 
     def stored_head(self, stored: StoredModel) -> dict[str, Tensor]:
         mean, scale = _standardisation(self.spec)

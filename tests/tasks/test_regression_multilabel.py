@@ -215,3 +215,15 @@ def test_a_sequence_of_class_labels_keeps_its_order(tmp_path):
     datasets.Dataset.from_dict(columns, features).to_parquet(path := str(tmp_path / "a.parquet"))
     found = task_class("multilabel").read(LabelledFlags(dataset=path, validation_dataset=path, dataset_config=None))
     assert (found.labels, [item.labels for item in found.training]) == (["z", "a"], [("a", "z"), (), ("a", "z")])
+
+
+def test_a_scorer_in_another_unit_starts_in_the_datas(trained, flags_of, tmp_path):
+    """As a reranker, whose logits rank well and are far from the scores."""
+    before, source = trained("regression"), tmp_path / "reranker"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(before["model"])
+    for parameter in model.classifier.parameters():
+        parameter.data *= 40
+    model.save_pretrained(source)
+    transformers.AutoTokenizer.from_pretrained(before["model"]).save_pretrained(source)
+    result = finetune(source, **flags_of("regression", lr=0, epochs=0.1, checkpoint_dir=tmp_path))
+    assert result["spearman"] == pytest.approx(before["spearman"], abs=0.01) and result["mse"] < 1.5 * before["mse"]
