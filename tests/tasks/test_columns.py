@@ -176,6 +176,7 @@ PAIRS = [("sentence1", "sentence2", "score"), *((f"{A} {n}", B, n / 2) for n in 
         ("regression", "a.tsv", tsv(*PAIRS, (A, "", 2)), {}, "line 14: one text of the pair is empty"),
         ("regression", "a.tsv", tsv(PAIRS[0], ("", A, 1), ("", B, 2)), {}, "'sentence1' is empty in every row"),
         ("regression", "a.tsv", tsv(*(row[1:] for row in PAIRS)), {}, "there is no 'sentence1'"),
+        ("regression", "a.tsv", tsv(*PAIRS[:3], ("", B, 2)), {}, "line 4: one text of the pair is empty"),
         ("regression", "a.tsv", tsv(*PAIRS, (A, B, -1)), {}, "line 14: .*--ignore_label none"),
         ("regression", "a.jsonl", labelled("3.600", "1.200", "2,5"), {}, "line 3: the score '2,5'"),
         ("regression", "a.jsonl", labelled("3.6", "1.2", "2,500"), {}, "line 3: the score '2,500'"),
@@ -237,6 +238,7 @@ def test_a_column_for_each_label_may_be_called_target_and_unscored_rows_are_coun
 
 def test_pairs_with_an_empty_text_can_be_skipped(shown):
     assert len(shown("regression", tsv(*PAIRS, (A, "", 2)), "a.tsv", max_bad_records=1)) == 12
+    assert len(shown("regression", tsv(*PAIRS, *[(A, "", 2)] * 4), "a.tsv")) == 16
 
 
 SICK = tsv(

@@ -12,7 +12,7 @@ from pretrain.data.reading import Source
 from pretrain.data.reading.formats.table import folded
 from pretrain.errors import UsageError
 
-_RARE = 0.1  # of the rows
+_RARE, _FEW = 0.1, 3  # as a share of the rows, and as a count
 
 
 def identity_of(items: Iterable[Item]) -> str:
@@ -68,7 +68,7 @@ def _whole_pairs(reader: ItemReader, items: list[Item]) -> list[Item]:
     for column, name in enumerate(reader.request.trained_on if len(halves) == len(items) > 0 else ()):
         if not any("".join(item.texts[column : column + 1]) for item in items):
             raise UsageError(f"{items[0].place}: {name!r} is empty in every row; fill it, or give --ignore_columns")
-    if not halves or len(halves) > _RARE * len(items):
+    if not halves or len(halves) > max(_RARE * len(items), min(_FEW, len(items) / 2)):
         return items
     if (room := reader.flags.max_bad_records - len(reader.report.bad_records)) < len(halves):
         raise UsageError(
