@@ -1,6 +1,6 @@
 """This script gathers the wheels, tokenizer and text that benchmarks/gpu_check.py needs on a machine with no network.
 
-That machine must have torch, transformers and the usual scientific packages; docs/cluster.md lists them.
+That machine must have torch, transformers and the usual scientific packages; docs/gpu.md lists them.
 """
 
 import argparse
