@@ -204,7 +204,7 @@ def test_models_that_cant_be_scored_are_refused(encoder, scored_pairs, tmp_path)
     with pytest.raises(UsageError, match="is a BertModel, which has no language-model head"):
         evaluate(str(headless), task="minimal_pairs", dataset=pairs)
     dense = sentence_transformer(encoder(), tmp_path / "dense", {"pooling_mode": "mean"}, "Dense")
-    with pytest.raises(UsageError, match="has a Dense module"):
+    with pytest.raises(UsageError, match=r"can't be loaded .*give a whole copy"):
         evaluate(dense, task="similarity", dataset=scored_pairs[0])
     with pytest.raises(UsageError, match="--dataset is missing"):
         evaluate(dense, task="similarity")

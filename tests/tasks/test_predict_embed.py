@@ -118,7 +118,7 @@ def test_vectors_are_the_stock_models(encoder, texts, tmp_path, kind):
         *(pytest.param(mode, False, marks=pytest.mark.full) for mode in ("mean", "max", "lasttoken")),
     ],
 )
-def test_a_sentence_transformers_folder_is_followed(encoder, texts, tmp_path, mode, normalize, log):
+def test_a_sentence_transformers_folder_is_followed(encoder, texts, tmp_path, mode, normalize):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 
@@ -132,9 +132,9 @@ def test_a_sentence_transformers_folder_is_followed(encoder, texts, tmp_path, mo
     np.testing.assert_allclose(vectors(tmp_path / "model"), model.encode(TEXTS), atol=1e-5)
     model.append(Dense(32, 8))
     model.save(str(tmp_path / "dense"), create_model_card=False)
-    for flags in ({"pooling": "mean"}, {"layers": 1}, {}):
+    for flags in ({"pooling": "mean"}, {"layers": 1}):
         np.testing.assert_array_equal(vectors(tmp_path / "dense", **flags), vectors(encoder(), **flags))
-    assert sum("has a Dense module" in line for line in log) == 1
+    np.testing.assert_allclose(vectors(tmp_path / "dense"), model.encode(TEXTS), atol=1e-5)
 
 
 @pytest.mark.parametrize("command", [predict, embed])
