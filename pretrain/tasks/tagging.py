@@ -17,6 +17,7 @@ from pretrain.data.labelled.items import Item
 from pretrain.data.labelled.sentences import SentenceReader
 from pretrain.data.labelled.tags import TagScheme
 from pretrain.data.labelled.words import WORD_PATTERN, split_words, word_tokenizer
+from pretrain.data.tokenization import Vocabulary
 from pretrain.experiment import layout
 from pretrain.experiment.card import CardText
 from pretrain.model.classifier import TokenClassifier
@@ -24,23 +25,41 @@ from pretrain.model.model_init import ModelSpec
 from pretrain.tasks.base.finetuning import Finetuning, LogitsOf
 from pretrain.tasks.base.scores import rounded, tagging_scores
 
-_EXAMPLE = '''text = $input
-print(pipe(text, aggregation_strategy="simple"))  # decides piece by piece, and knows only the marks B- and I-
+_EXAMPLE = '''import unicodedata
+
+import regex
+import torch
+
+tokenizer, config = pipe.tokenizer, pipe.model.config
+settings = config.finetuning_inputs
+
+
+@torch.no_grad()
+def tags(words):
+    """Tag each word by its first piece. A long text is read in overlapping windows."""
+    ids, firsts, found = [], [], []
+    for number, word in enumerate(words):
+        firsts.append(len(ids))
+        pieces = tokenizer.encode(f" {word}" if number else word, add_special_tokens=False)
+        ids += pieces or [tokenizer.unk_token_id or 0]
+    before, after = settings["special_ids"]
+    room = settings["max_seq_length"] - len(before) - len(after)
+    while len(found) < len(words):
+        start = max(0, min(firsts[len(found)] - room // 8, len(ids) - room))
+        end = start + room - room // 8 if start + room < len(ids) else len(ids)
+        window = torch.tensor([before + ids[start : start + room] + after], device=pipe.device)
+        best = pipe.model(window).logits[0, len(before) :].argmax(1).tolist()
+        while len(found) < len(words) and firsts[len(found)] < end:
+            found.append(config.id2label[best[firsts[len(found)] - start]])
+    return found
 
 
 def entities(text):
-    """Decide word by word, as `pretrain predict` does."""
-    import regex
-
-    config = pipe.model.config
-    words = list(regex.finditer(config.finetuning_inputs["word_pattern"], text))
-    spaced = [f" {word[0]}" if number else word[0] for number, word in enumerate(words)]
-    inputs = pipe.tokenizer(spaced, is_split_into_words=True, return_tensors="pt")
-    best = pipe.model(**inputs.to(pipe.device)).logits[0].argmax(1).tolist()
+    """Find the entities that `pretrain predict` finds."""
+    words = list(regex.finditer(settings["word_pattern"], text))
     found, last_mark, last_label = [], "O", ""
-    for number, word in enumerate(words):
-        tag = config.id2label[best[inputs.word_to_tokens(number).start]]
-        mark, label = config.finetuning_inputs["bioes"][tag]
+    for word, tag in zip(words, tags([unicodedata.normalize("NFC", word[0]) for word in words])):
+        mark, label = settings["bioes"][tag]
         if mark in "IE" and label == last_label and (last_mark in "BI" or word.start() == found[-1]["end"]):
             found[-1]["end"] = word.end()
         elif mark != "O":
@@ -49,6 +68,7 @@ def entities(text):
     return [{"text": text[x["start"] : x["end"]], **x} for x in found]
 
 
+text = $input
 print(entities(text))'''
 
 
@@ -92,8 +112,12 @@ class Tagging(Finetuning):
         cls, folder: Path, spec: ModelSpec, weights: Mapping[str, Tensor], run: Path, state: TrainerState
     ) -> None:
         """The config also gets what the card's example needs to find entities."""
-        config = copy.deepcopy(spec.config)
-        getattr(config, layout.INPUTS).update(word_pattern=WORD_PATTERN, bioes=TagScheme(config.label2id).parts)
+        config, vocabulary = copy.deepcopy(spec.config), Vocabulary.of(spec.tokenizer)
+        getattr(config, layout.INPUTS).update(
+            word_pattern=WORD_PATTERN,
+            bioes=TagScheme(config.label2id).parts,
+            special_ids=[vocabulary.prefix, vocabulary.suffix],
+        )
         super().export(folder, replace(spec, config=config), weights, run, state)
 
 

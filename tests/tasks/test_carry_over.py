@@ -74,7 +74,7 @@ def test_the_cards_example_gives_predicts_entities(place_tagger, tmp_path, kind)
     model, names = place_tagger(kind), {}
     (example,) = re.findall(r"```python\n(.*?)```", Path(model, "README.md").read_text("utf-8"), re.DOTALL)
     exec(example.replace("path/to/this/folder", model), names)
-    texts = [*RAW, "york-new, 江长 romeo's"]
+    texts = [*RAW, "york-new, 江长 romeo's", " ".join(RAW * 40), "rome\u0301 " + "x" * 300 + " new york", "\u200b"]
     for text, line in zip(texts, predicted(model, tmp_path, *({"text": text} for text in texts)), strict=True):
         assert names["entities"](text) == [{k: v for k, v in x.items() if k != "probability"} for x in line["entities"]]
 
