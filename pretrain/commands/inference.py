@@ -33,7 +33,7 @@ def _task_scores(model: str, task: str, flags: EvaluateFlags, given: list[str]) 
 
     from pretrain.model.pretrained import StoredModel
 
-    stored = StoredModel(model).checked()
+    stored = StoredModel(model, any_kind=True).checked()
     evaluation.check(stored)
     return evaluation.run(stored, flags.device)
 
@@ -114,7 +114,7 @@ def embed(model: str | os.PathLike[str], **flags: Any) -> dict[str, Any]:
     from pretrain.inference.embed import Embedder
     from pretrain.model.pretrained import StoredModel
 
-    stored = StoredModel(os.fspath(model)).checked()
+    stored = StoredModel(os.fspath(model), any_kind=True).checked()
     embedder = Embedder(stored, settings.device, settings.max_seq_length, settings.pooling, settings.layers)
     return embedder.write(sources, output, settings.text_column)
 

@@ -1,25 +1,112 @@
-"""Texts become unit vectors: mean-pooled, or as the folder of a sentence-transformers model states."""
+"""Texts become vectors: pooled hidden states, or what sentence-transformers makes of a model with further modules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
+from pretrain import hub
+from pretrain.batch import Batch, ranges, starts_of
+from pretrain.data.labelled.casing import CasingEncoder
+from pretrain.data.labelled.examples import Examples
 from pretrain.data.labelled.items import Item
+from pretrain.data.tokenization import shortened_input
+from pretrain.distributed.hardware import named_device
 from pretrain.errors import RunFailed
-from pretrain.inference.embed import Embedder
+from pretrain.model.architecture import architecture_of
+from pretrain.model.hf_models import quiet_transformers
+from pretrain.model.packing import PackedBatch, padded
+from pretrain.model.pooling import POOLINGS
 from pretrain.model.pretrained import StoredModel
+from pretrain.model.vector_settings import Role, VectorSettings
+from pretrain.tasks.base.prediction import tokens_at_once
+
+
+class _Recording(PackedBatch):
+    """It keeps what goes into the wanted layers, which is what came out of the ones before them."""
+
+    def __init__(self, batch: Batch, device: torch.device, wanted: Sequence[int]) -> None:
+        super().__init__(batch, device)
+        self._wanted = wanted
+        self.states: list[Tensor | None] = []
+
+    def run_layer(self, layer: Callable[..., Tensor], hidden: Tensor, *arguments: Any) -> Tensor:
+        self.states.append(hidden if len(self.states) in self._wanted else None)
+        return super().run_layer(layer, hidden, *arguments)
 
 
 class SentenceEncoder:
-    def __init__(self, stored: StoredModel, device: str, max_length: int | None) -> None:
-        self._what, self._embedder = stored.what, Embedder(stored, device, max_length, "auto", "-1", strict=True)
+    def __init__(self, stored: StoredModel, device: str, settings: VectorSettings, layers: Sequence[int] = ()) -> None:
+        """The hidden states of `layers` are put side by side. By default, the last layer's are taken."""
+        self._stored, self._device, self.settings = stored, named_device(device), settings
+        self.encoder = CasingEncoder(stored.tokenizer, stored.config, settings.max_length, settings.lower_case)
+        if settings.unsupported:
+            self._model = _sentence_transformer(stored, self._device, settings.max_length)
+            self.width: int = self._model.encode([""], show_progress_bar=False).shape[1]
+        else:
+            self._model = stored.load("AutoModel").to(self._device).eval()
+            self._layers = list(layers) or [stored.config.num_hidden_layers]
+            self._architecture = architecture_of(self._model.config)
+            self.width = len(range(len(self._layers) * stored.config.hidden_size)[: settings.truncate_dim])
 
-    def __call__(self, items: Sequence[Item]) -> np.ndarray:
-        """Return a unit vector for each item, so that a dot product is a cosine."""
-        vectors = self._embedder.vectors(self._embedder.encoder.encode(items)).astype(np.float64)
+    def __call__(self, items: Sequence[Item], role: Role = None) -> np.ndarray:
+        """Return each item's vector, with the prompt of its role."""
+        prompt = self.settings.prompt(role)
+        examples = self.encoder.encode([replace(item, texts=(prompt + item.texts[0],)) for item in items])
+        if not self.settings.unsupported:
+            return self.vectors(examples)
+        texts = [shortened_input(self._stored.tokenizer, item.texts, self.settings.max_length)[0] for item in items]
+        return self._checked(self._model.encode(texts, prompt=prompt, task=role, show_progress_bar=False))
+
+    @torch.no_grad()
+    def vectors(self, examples: Examples) -> np.ndarray:
+        """Return a row for each sequence, or under the pooling `none` for each token."""
+        settings = self.settings
+        counts = examples.lengths if settings.pooling == "none" else examples.counts
+        found, starts = np.empty((counts.sum(), self.width), "<f4"), starts_of(counts)
+        for group in examples.groups(tokens_at_once(self._device)):
+            batch = examples.batch(group)
+            packed = _Recording(replace(batch, predicted=np.arange(len(batch.ids))), self._device, self._layers)
+            states = self._states(packed)
+            if settings.pooling != "none":
+                states = POOLINGS[settings.pooling](packed, states)
+            if settings.normalize:
+                states = F.normalize(states)
+            found[ranges(starts[group], counts[group])] = states[:, : self.width].cpu().numpy()
+        return self._checked(found)
+
+    def _states(self, packed: _Recording) -> Tensor:
+        """Return every token's hidden states, with the chosen layers side by side."""
+        if self._architecture is None:
+            inputs, places = padded(packed, self._model.config)
+            layers = self._model(**inputs, output_hidden_states=True).hidden_states
+            return torch.cat([layers[number].flatten(0, 1)[packed.to_device(places)] for number in self._layers], 1)
+        last = self._architecture.encode(self._model, packed)
+        states: list[Any] = [*packed.states, last]
+        return torch.cat([states[number] for number in self._layers], 1)
+
+    def _checked(self, vectors: np.ndarray) -> np.ndarray:
         if not np.isfinite(vectors).all():
-            raise RunFailed(f"{self._what} gives vectors that are not numbers; check its weights")
-        return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.finfo(np.float32).tiny)
+            raise RunFailed(f"{self._stored.what} gives vectors that are not numbers; check its weights")
+        return np.ascontiguousarray(vectors, "<f4")
 
-    def warn_of_truncation(self) -> None:
-        self._embedder.encoder.warn_of_truncation()
+
+def unit_vectors(vectors: np.ndarray) -> np.ndarray:
+    """Scale each row to length one, in double precision, so that a dot product is a cosine."""
+    vectors = vectors.astype(np.float64)
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.finfo(np.float32).tiny)
+
+
+def _sentence_transformer(stored: StoredModel, device: torch.device, max_length: int) -> Any:
+    from sentence_transformers import SentenceTransformer
+
+    loader = partial(SentenceTransformer, device=str(device), model_kwargs={"dtype": torch.float32})
+    with quiet_transformers():
+        model = hub.load(stored.location, loader, what=stored.what, remedy="give a whole copy, with its subfolders")
+    model.max_seq_length = max_length
+    return model

@@ -18,7 +18,8 @@ class BiEncoder(Classifier):
 
     def __init__(self, hf_model: Any, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__(hf_model, loss)
-        self._pool = POOLINGS[getattr(hf_model.config, layout.INPUTS)["pooling"]]
+        inputs = getattr(hf_model.config, layout.INPUTS)
+        self._pool, self._width = POOLINGS[inputs["pooling"]], inputs.get("truncate_dim")
 
     def _logits(self, packed: PackedBatch) -> Tensor:
         if self.architecture is None:
@@ -26,4 +27,4 @@ class BiEncoder(Classifier):
             states = self.hf_model(**inputs).last_hidden_state.flatten(0, 1)[packed.to_device(places)]
         else:
             states = self._hidden_states(packed.batch, np.arange(packed.batch.num_tokens))
-        return F.normalize(self._pool(packed, states.float()))
+        return F.normalize(self._pool(packed, states.float())[:, : self._width])

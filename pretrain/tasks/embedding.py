@@ -20,7 +20,6 @@ from torch import Tensor
 from pretrain.checkpoint.trainer_state import TrainerState
 from pretrain.config.batch import BatchPlan
 from pretrain.config.finetune_flags import FinetuneFlags, LabelledFlags
-from pretrain.data.labelled.casing import CasingEncoder
 from pretrain.data.labelled.contrastive import (
     ANCHOR,
     NEGATIVE,
@@ -47,12 +46,12 @@ from pretrain.model.vector_settings import VectorSettings, vector_settings, writ
 from pretrain.tasks.base import EvalResult
 from pretrain.tasks.base.finetuning import VALIDATION_TOKENS, Finetuning, LogitsOf, own_groups
 from pretrain.tasks.base.gradient_cache import cached_losses
-from pretrain.tasks.base.prediction import LogitsPredictor, tokens_at_once
 from pretrain.tasks.base.scores import rounded
 
 _RANKED_TOGETHER = 1024  # validation examples, whatever the batch size
 # A config can't be without labels. These are the ones that transformers assumes, and doesn't save.
 _NO_LABELS = ["LABEL_0", "LABEL_1"]
+_KEPT = ("pooling", "lower_case", "prompts", "default_prompt_name", "truncate_dim")  # of the starting model
 
 
 def similarities(vectors: Tensor, targets: Tensor) -> Tensor:
@@ -71,32 +70,23 @@ def similarities(vectors: Tensor, targets: Tensor) -> Tensor:
     return (vectors[anchors] @ vectors[candidates].T).masked_fill(is_left_out, -math.inf)
 
 
+def _settings_of(config: Any) -> VectorSettings:
+    """Return what a run's config has recorded of its vectors."""
+    inputs = getattr(config, layout.INPUTS)
+    return VectorSettings(inputs["max_seq_length"], normalize=True, **{x: inputs[x] for x in _KEPT if x in inputs})
+
+
 class _Encoder(ContrastiveEncoder):
     def __init__(self, tokenizer: Any, config: Any, max_length: int) -> None:
-        super().__init__(tokenizer, config, max_length, getattr(config, layout.INPUTS)["lower_case"])
-
-
-class _VectorPredictor(LogitsPredictor):
-    def __init__(
-        self, task: Any, stored: StoredModel, device: torch.device, max_length: int, given: Mapping[str, Any]
-    ) -> None:
-        super().__init__(task, stored, device, max_length, given)
-        self.encoder = CasingEncoder(stored.tokenizer, stored.config, max_length, stored.inputs["lower_case"])
-        self._width = stored.config.hidden_size
-
-    @torch.no_grad()
-    def _logits(self, items: Sequence[Item]) -> Tensor:
-        examples, vectors = self.encoder.encode(items), torch.empty(len(items), self._width)
-        for group in examples.groups(tokens_at_once(self._device)):
-            vectors[group] = self._model(examples.batch(group), predict=True).cpu()
-        return vectors
+        settings = _settings_of(config)
+        prompts = (settings.prompt("query"), settings.prompt("document"))
+        super().__init__(tokenizer, config, max_length, settings.lower_case, prompts)
 
 
 class Embedding(Finetuning):
     auto_class = "AutoModel"
     encoder = _Encoder
     module = BiEncoder
-    predictor = _VectorPredictor
     logged_metrics = compared_metrics = ("accuracy", "mrr")
     main_metric = "mrr"
     card = CardText(
@@ -126,8 +116,12 @@ class Embedding(Finetuning):
 
     @classmethod
     def check_model(cls, stored: StoredModel, flags: FinetuneFlags, given: Mapping[str, Any]) -> None:
-        stored.require_language_model()  # as `embed` and `evaluate` do
-        vector_settings(stored, given.get("max_seq_length"))
+        stored.require_language_model()
+        if unsupported := vector_settings(stored, given.get("max_seq_length")).unsupported:
+            raise UsageError(
+                f"{stored.what} has {unsupported}, which isn't trained here; train it with sentence-transformers, or "
+                "remove modules.json from a copy to train the mean of its tokens"
+            )
 
     @classmethod
     def recognises(cls, config: Any) -> bool:
@@ -143,7 +137,7 @@ class Embedding(Finetuning):
 
     def recorded_inputs(self, config: Any, items: Sequence[Item]) -> dict[str, Any]:
         first_column = list(self._data.text_columns[:1])
-        return {"text_columns": first_column, "pooling": self._stated.pooling, "lower_case": self._stated.lower_case}
+        return {"text_columns": first_column} | {name: getattr(self._stated, name) for name in _KEPT}
 
     def training_examples(self, encoder: TextEncoder, items: Sequence[Item]) -> ContrastiveExamples:
         """Only these are cropped by the run's seed, so that all runs are validated on the same crops."""
@@ -222,7 +216,9 @@ class Embedding(Finetuning):
     def predictions(items: Sequence[Item], logits_of: LogitsOf, labels: Sequence[str]) -> Iterator[dict[str, Any]]:
         vectors = logits_of([Item(item.place, (text,)) for item in items for text in item.texts])
         for item, own in zip(items, vectors.split([len(item.texts) for item in items]), strict=True):
-            name, value = ("embedding", own[0]) if len(own) == 1 else ("similarity", own[0] @ own[1])
+            name, value = (
+                ("embedding", own[0]) if len(own) == 1 else ("similarity", F.cosine_similarity(own[0], own[1], 0))
+            )
             yield {name: rounded(value) if all(item.texts) else None}
 
     @classmethod
@@ -230,9 +226,7 @@ class Embedding(Finetuning):
         cls, folder: Path, spec: ModelSpec, weights: Mapping[str, Tensor], run: Path, state: TrainerState
     ) -> None:
         super().export(folder, spec, weights, run, state)
-        inputs = getattr(spec.config, layout.INPUTS)
-        settings = VectorSettings(inputs["max_seq_length"], inputs["pooling"], inputs["lower_case"], normalize=True)
-        write_vector_settings(folder, settings, spec.config.hidden_size)
+        write_vector_settings(folder, _settings_of(spec.config), spec.config.hidden_size)
 
 
 def _require_negative(examples: ContrastiveExamples, items: Sequence[Item], use: str) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -34,9 +34,17 @@ class ContrastiveBatch(Batch):
 class ContrastiveExamples(Examples):
     """An example lists its texts by number: a document, or else an anchor, its positive and its hard negatives."""
 
-    def __init__(self, texts: list[np.ndarray], rows: list[tuple[int, ...]], vocabulary: Vocabulary, seed: int) -> None:
+    def __init__(
+        self,
+        texts: list[np.ndarray],
+        rows: list[tuple[int, ...]],
+        vocabulary: Vocabulary,
+        seed: int,
+        prompts: list[np.ndarray],
+    ) -> None:
+        """`prompts` go before a document's two crops. The texts of pairs have theirs already."""
         super().__init__([], [], [], None)
-        self.rows, self._texts, self._seed = rows, texts, seed
+        self.rows, self._texts, self._seed, self._prompts = rows, texts, seed, prompts
         self._prefix, self._suffix = (np.array(ids, np.int64) for ids in (vocabulary.prefix, vocabulary.suffix))
         self.lengths = np.array([sum(len(texts[number]) for number in row) for row in rows], np.int64)
 
@@ -55,10 +63,8 @@ class ContrastiveExamples(Examples):
             row = self.rows[index % len(self)]
             texts = [self._texts[number] for number in row]
             if len(row) == 1:
-                row, texts = (
-                    row * 2,
-                    [crop(texts[0], key) for key in splitmix64(self._seed, _CROP, index, np.arange(2))],
-                )
+                crops = [crop(texts[0], key) for key in splitmix64(self._seed, _CROP, index, np.arange(2))]
+                row, texts = row * 2, [np.concatenate(parts) for parts in zip(self._prompts, crops, strict=True)]
             sequences += [np.concatenate([self._prefix, text, self._suffix]) for text in texts]
             targets += [(min(place, NEGATIVE), number) for place, number in enumerate(row)]
         ids = np.concatenate([self._prefix[:0], *sequences])
@@ -78,13 +84,29 @@ def crop(tokens: np.ndarray, key: int) -> np.ndarray:
 class ContrastiveEncoder(CasingEncoder):
     """A long document is split into several, and any other text is cut. Texts with the same tokens are copies."""
 
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: Any,
+        max_length: int,
+        lower_case: bool = False,
+        prompts: tuple[str, str] = ("", ""),
+    ) -> None:
+        """The first prompt goes before each anchor, and the second before the other texts."""
+        super().__init__(tokenizer, config, max_length, lower_case)
+        self._prompts = [prompt.lower() if lower_case else prompt for prompt in prompts]
+
     def encode(self, items: Sequence[Item], targets: np.ndarray | None = None, seed: int = 0) -> ContrastiveExamples:
         """`seed` chooses the crops."""
-        items, vocabulary = self._cased(items), Vocabulary.of(self._tokenizer)
+        items, vocabulary = list(map(self._prompted, self._cased(items))), Vocabulary.of(self._tokenizer)
         room = self._max_length - len(vocabulary.prefix) - len(vocabulary.suffix)
         documents = dict.fromkeys(item.texts[0] for item in items if len(item.texts) == 1)
         others = dict.fromkeys(text for item in items for text in item.texts if text not in documents)
         tokens = dict(chain(self._tokens(list(documents), sys.maxsize), self._tokens(list(others), room)))
+        prompts = [
+            np.array(ids[: room // 2], np.int32) for ids in self._bare_ids([x.rstrip() for x in self._prompts], room)
+        ]
+        document_room = room - max(map(len, prompts))
         numbers: dict[bytes, int] = {}
         rows: list[tuple[int, ...]] = []
 
@@ -94,13 +116,18 @@ class ContrastiveEncoder(CasingEncoder):
         for item in items:
             texts = [tokens[text] for text in item.texts]
             if len(texts) == 1:
-                rows += [(number_of(part),) for part in np.array_split(texts[0], -(-len(texts[0]) // room))]
+                rows += [(number_of(part),) for part in np.array_split(texts[0], -(-len(texts[0]) // document_room))]
                 continue
             if long := sum(len(ids) > room for ids in texts):
                 self.truncated += long
                 self._first_truncated = self._first_truncated or item.place
             rows.append(tuple(number_of(ids[:room]) for ids in texts))
-        return ContrastiveExamples([np.frombuffer(ids, np.int32) for ids in numbers], rows, vocabulary, seed)
+        return ContrastiveExamples([np.frombuffer(ids, np.int32) for ids in numbers], rows, vocabulary, seed, prompts)
+
+    def _prompted(self, item: Item) -> Item:
+        if len(item.texts) == 1 or not any(self._prompts):
+            return item
+        return replace(item, texts=tuple(self._prompts[place > 0] + text for place, text in enumerate(item.texts)))
 
     def _tokens(self, texts: list[str], wanted: int) -> Iterator[tuple[str, np.ndarray]]:
         for first in range(0, len(texts), _TEXTS_AT_ONCE):

@@ -1,4 +1,4 @@
-"""Dense retrieval ranks the whole corpus by cosine for each query, and is scored as trec_eval scores it."""
+"""Dense retrieval ranks the whole corpus for each query, and is scored as trec_eval scores it."""
 
 import heapq
 import math
@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from loguru import logger
 
 from pretrain.data.labelled.beir import BeirFolder
 from pretrain.data.sources import read_options
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _NDCG_DEPTH, _RECALL_DEPTH = 10, 100
 _DOCUMENTS_AT_ONCE = 256
+_DISTANCES = {"euclidean": "euclidean", "manhattan": "cityblock"}
 
 
 class Retrieval(Evaluation):
@@ -29,32 +31,60 @@ class Retrieval(Evaluation):
         super().__init__(flags)
         self._data = BeirFolder(Path(flags.dataset), read_options(flags))
         self.identity = self._data.identity
+        if missing := self._data.missing_documents:
+            id_, place = next(iter(missing.items()))
+            logger.warning(
+                f"{len(missing):,} judged document(s) are not in the corpus, and count as not found; the first is "
+                f"{id_!r}, at {place}"
+            )
 
     def check(self, model: "StoredModel") -> None:
-        from pretrain.model.vector_settings import vector_settings
+        from pretrain.model.vector_settings import require_bi_encoder
 
-        vector_settings(model, self.flags.max_seq_length)
+        require_bi_encoder(model, self.flags.max_seq_length)
 
     def run(self, model: "StoredModel", device: str) -> dict[str, Any]:
         from pretrain.inference.sentence_vectors import SentenceEncoder
+        from pretrain.model.vector_settings import vector_settings
 
-        data, encoder = self._data, SentenceEncoder(model, device, self.flags.max_seq_length)
-        queries, top = encoder(list(data.queries.values())), TopDocuments(len(data.queries), _RECALL_DEPTH)
+        data, encoder = self._data, SentenceEncoder(model, device, vector_settings(model, self.flags.max_seq_length))
+        # One more is kept, since a query's own document may be among them.
+        queries, top = encoder(list(data.queries.values()), "query"), TopDocuments(len(data.queries), _RECALL_DEPTH + 1)
         documents, done = data.documents(), 0
         with ProgressBar("Searching", data.size) as progress:
             while chunk := dict(islice(documents, _DOCUMENTS_AT_ONCE)):
-                cosines = queries @ encoder(list(chunk.values())).T
-                top.add(list(chunk), cosines.astype(np.float32))  # trec_eval too ranks in single precision
+                scores = _similarities(queries, encoder(list(chunk.values()), "document"), encoder.settings.similarity)
+                top.add(list(chunk), scores.astype(np.float32))  # trec_eval too ranks in single precision
                 done += len(chunk)
                 progress.show(done)
-        encoder.warn_of_truncation()
-        judged = list(zip(top.rankings(), (data.judgements[id_] for id_ in data.queries), strict=True))
+        encoder.encoder.warn_of_truncation()
+        judged = [
+            (_without_own(id_, ranking, data.judgements[id_])[:_RECALL_DEPTH], data.judgements[id_])
+            for id_, ranking in zip(data.queries, top.rankings(), strict=True)
+        ]
         return {
             "ndcg_at_10": fmean(ndcg(ranking, relevance, _NDCG_DEPTH) for ranking, relevance in judged),
             "recall_at_100": fmean(recall(ranking, relevance) for ranking, relevance in judged),
             "queries": len(judged),
             "documents": data.size,
-        }
+        } | ({"missing_documents": len(data.missing_documents)} if data.missing_documents else {})
+
+
+def _similarities(queries: np.ndarray, documents: np.ndarray, kind: str) -> np.ndarray:
+    from scipy.spatial.distance import cdist
+
+    from pretrain.inference.sentence_vectors import unit_vectors
+
+    if kind in _DISTANCES:
+        return -cdist(queries, documents, _DISTANCES[kind])
+    if kind in ("dot", "dot_product"):
+        return queries.astype(np.float64) @ documents.T
+    return unit_vectors(queries) @ unit_vectors(documents).T
+
+
+def _without_own(query_id: str, ranking: list[str], relevance: Mapping[str, int]) -> list[str]:
+    """ArguAna and Quora have each query in the corpus, under its id. It counts only if it is judged relevant."""
+    return [id_ for id_ in ranking if id_ != query_id or relevance.get(id_, 0) > 0]
 
 
 class TopDocuments:

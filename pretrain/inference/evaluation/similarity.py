@@ -44,23 +44,24 @@ class Similarity(Evaluation):
         self.identity = files.digest([pair.texts for pair in self._pairs], self._scores)
 
     def check(self, model: "StoredModel") -> None:
-        from pretrain.model.vector_settings import vector_settings
+        from pretrain.model.vector_settings import require_bi_encoder
 
-        vector_settings(model, self.flags.max_seq_length)
+        require_bi_encoder(model, self.flags.max_seq_length)
 
     def run(self, model: "StoredModel", device: str) -> dict[str, Any]:
         from scipy.stats import spearmanr
 
-        from pretrain.inference.sentence_vectors import SentenceEncoder
+        from pretrain.inference.sentence_vectors import SentenceEncoder, unit_vectors
+        from pretrain.model.vector_settings import vector_settings
 
-        encoder, cosines = SentenceEncoder(model, device, self.flags.max_seq_length), []
+        encoder, cosines = SentenceEncoder(model, device, vector_settings(model, self.flags.max_seq_length)), []
         with ProgressBar("Embedding", len(self._pairs)) as progress:
             for first in range(0, len(self._pairs), _PAIRS_AT_ONCE):
                 pairs = self._pairs[first : first + _PAIRS_AT_ONCE]
-                vectors = encoder([Item(pair.place, (text,)) for pair in pairs for text in pair.texts])
+                vectors = unit_vectors(encoder([Item(pair.place, (text,)) for pair in pairs for text in pair.texts]))
                 cosines += np.sum(vectors[::2] * vectors[1::2], axis=1).round(_DECIMALS).tolist()
                 progress.show(len(cosines))
-        encoder.warn_of_truncation()
+        encoder.encoder.warn_of_truncation()
         # A model that gives every pair the same cosine ranks nothing.
         spearman = float(spearmanr(cosines, self._scores).statistic) if len(set(cosines)) > 1 else 0.0
         return {"spearman": spearman, "pairs": len(cosines)}
