@@ -31,7 +31,10 @@ class LoadedLanguageModel:
     @torch.no_grad()
     def evaluate(self, sources: list[Source], max_length: int | None, documents: int, cache: Path) -> dict[str, Any]:
         """Score at most this many documents, with validation's fixed masks."""
-        length, objective = self._stored.max_length(max_length), self._task.objective(Vocabulary.of(self._tokenizer))
+        length, objective = (
+            self._stored.max_length(max_length or self._stored.run_length),
+            self._task.objective(Vocabulary.of(self._tokenizer)),
+        )
         texts = [tokenised(source, self._tokenizer, False, cache) for source in sources]
         validation = validation_set([text.documents for text in texts], objective, length, documents)
         assert validation, "a source without text is refused when it is read"

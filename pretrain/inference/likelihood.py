@@ -14,12 +14,12 @@ from pretrain.data.tokenization import Vocabulary
 from pretrain.data.tokenization.encoder import BatchTokenizer
 from pretrain.distributed.hardware import keeping_freed_memory, named_device
 from pretrain.errors import RunFailed, UsageError
-from pretrain.inference.predict import tokens_at_once
 from pretrain.model.architecture import architecture_of
 from pretrain.model.hf_models import longest_input
 from pretrain.model.language_model import logits
 from pretrain.model.packing import PackedBatch
 from pretrain.model.pretrained import StoredModel
+from pretrain.tasks.base.prediction import tokens_at_once
 from pretrain.terminal import ProgressBar
 
 _WITH_LM_HEAD = ("ForMaskedLM", "ForCausalLM", "LMHeadModel", "ForPreTraining")
@@ -29,6 +29,7 @@ _LOGITS_PER_TOKEN = 2**13  # bounds the logits of a batch, whatever the vocabula
 class SentenceScorer:
     def __init__(self, stored: StoredModel, sentences: Sequence[tuple[str, str]], max_length: int | None) -> None:
         """Encode the sentences, each given with its place, and refuse what the model can't score."""
+        stored.require_language_model()
         classes = stored.config.architectures
         if classes and not any(name.endswith(_WITH_LM_HEAD) for name in classes):
             raise UsageError(
@@ -36,7 +37,7 @@ class SentenceScorer:
                 "the pretrained model that it was made from"
             )
         self._stored, self._task = stored, tasks.pretraining_task(stored.config)
-        self._architecture, self._vocabulary = architecture_of(stored.config), Vocabulary.of(stored.tokenizer)
+        self._vocabulary = Vocabulary.of(stored.tokenizer)
         encoded = BatchTokenizer(stored.tokenizer)([text for _, text in sentences])
         self._sentences = [tuple(ids.tolist()) for ids in np.split(encoded.ids, starts_of(encoded.lengths)[1:])]
         limit = stored.max_length(max_length) if max_length else longest_input(stored.config)
@@ -55,12 +56,13 @@ class SentenceScorer:
         """Score each distinct sentence once, so that those with the same tokens tie exactly."""
         device = named_device(device_name)
         model = self._stored.load(self._task.auto_class).to(device).eval()
+        architecture = architecture_of(model.config)
         distinct = sorted(dict.fromkeys(self._sentences), key=len)
         sums = np.zeros(len(distinct))
         with keeping_freed_memory(), ProgressBar("Scoring sentences", len(distinct)) as progress:
             for owners, batch in self._batches(distinct, tokens_at_once(device)):
                 packed = PackedBatch(batch, device)
-                losses = F.cross_entropy(logits(model, self._architecture, packed), packed.targets, reduction="none")
+                losses = F.cross_entropy(logits(model, architecture, packed), packed.targets, reduction="none")
                 np.subtract.at(sums, owners, losses.cpu().numpy())
                 progress.show(int(owners[-1]))
         if np.isnan(sums).any():
@@ -71,12 +73,13 @@ class SentenceScorer:
     def _batches(self, sentences: list[tuple[int, ...]], most_tokens: int) -> Iterator[tuple[np.ndarray, Batch]]:
         """Yield each batch with the number of the sentence that each of its targets belongs to."""
         most_rows = most_tokens * _LOGITS_PER_TOKEN // self._stored.config.vocab_size
+        is_packed = architecture_of(self._stored.config) is not None
         waiting, tokens, rows = [], 0, 0
         for number, ids in enumerate(sentences):
             for sequence, places, targets in self._task.scored_sequences(self._vocabulary, ids):
                 waiting.append((number, sequence, places, targets))
                 tokens += len(sequence)
-                rows += len(places if self._architecture else sequence)  # a padded model has logits for every token
+                rows += len(places if is_packed else sequence)  # a padded model has logits for every token
                 if tokens >= most_tokens or rows >= most_rows:
                     yield _joined(waiting)
                     waiting, tokens, rows = [], 0, 0

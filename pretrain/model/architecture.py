@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from pretrain.config.checks import architecture_names
 from pretrain.config.flags import ModelFlags
+from pretrain.model.config_keys import IS_PACKED, unknown_keys
 from pretrain.model.packing import PackedBatch
 
 # Every model made here accepts at least this many tokens, whatever length it was trained on.
@@ -71,7 +72,15 @@ def architecture_named(name: str) -> Architecture:
 
 
 def architecture_of(config: Any) -> Architecture | None:
-    """Find the config's architecture. A model that has none can only be run padded."""
+    """Find the architecture that runs this config packed. A model that has none is run padded, by its stock class."""
+    family = family_of(config)
+    if family is None or hasattr(config, IS_PACKED):
+        return family if getattr(config, IS_PACKED, False) else None
+    return None if unknown_keys(config, family.causal) else family
+
+
+def family_of(config: Any) -> Architecture | None:
+    """Find the architecture that knows the config's sizes, positions and objective, even if it can't run it."""
     return next((x for x in map(architecture_named, architecture_names()) if x.can_run(config)), None)
 
 

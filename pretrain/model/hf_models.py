@@ -13,8 +13,12 @@ from transformers.initialization import no_init_weights
 
 from pretrain.config.flags import ModelFlags
 from pretrain.config.levels import SIZE_FLAGS
+from pretrain.data.tokenization import save_tokenizer
 from pretrain.errors import RunDiverged
-from pretrain.model.architecture import USUAL_LENGTH, architecture_named, architecture_of
+from pretrain.experiment.layout import INPUTS
+from pretrain.model.architecture import USUAL_LENGTH, architecture_named, family_of
+from pretrain.model.causal_encoder import keep_causal_under_padding
+from pretrain.model.portable_config import make_portable
 
 _USUAL_DROPOUT_KEYS = (
     *("hidden_dropout_prob", "attention_probs_dropout_prob", "dropout", "attention_dropout"),
@@ -39,7 +43,7 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def is_causal(config: Any) -> bool:
-    architecture = architecture_of(config)
+    architecture = family_of(config)
     return bool(architecture and architecture.causal)
 
 
@@ -51,7 +55,9 @@ def new_config(flags: ModelFlags, tokenizer: Any, max_seq_length: int = USUAL_LE
 def new_model(config: Any, auto_class: str | None = None) -> Any:
     """Make a randomly initialised model of an Auto class: by default, the config's language model."""
     auto_class = auto_class or ("AutoModelForCausalLM" if is_causal(config) else "AutoModelForMaskedLM")
-    return getattr(transformers, auto_class).from_config(copy.deepcopy(config), dtype=torch.float32)
+    model = getattr(transformers, auto_class).from_config(copy.deepcopy(config), dtype=torch.float32)
+    keep_causal_under_padding(model)
+    return model
 
 
 def empty_model(config: Any, auto_class: str | None = None) -> Any:
@@ -81,17 +87,18 @@ def weights_sized_by(config: Any, key: str) -> list[str]:
 
 
 def longest_input(config: Any) -> int:
-    if architecture := architecture_of(config):
+    if architecture := family_of(config):
         return architecture.longest(config)
-    positions = getattr(config, "max_position_embeddings", USUAL_LENGTH)
-    if positions < 0:  # XLNet's positions are relative
+    positions = getattr(config, "max_position_embeddings", -1)
+    # The positions of XLNet, T5 and DeBERTa-v3 are relative.
+    if positions < 0 or not getattr(config, "position_biased_input", True):
         return _NO_LIMIT
     # RoBERTa's relatives keep two positions for padding: 514 for 512 tokens.
     return int(positions - 2 if positions % 64 == 2 else positions)
 
 
 def dropout_keys(config: Any) -> list[str]:
-    architecture = architecture_of(config)
+    architecture = family_of(config)
     return [key for key in (architecture.dropout_keys if architecture else _USUAL_DROPOUT_KEYS) if hasattr(config, key)]
 
 
@@ -116,9 +123,13 @@ def write_model(folder: Path, empty: Any, weights: Mapping[str, Tensor], tokeniz
     for name, parameter in empty.named_parameters():
         parameter.data = weights[name]
     empty.save_pretrained(folder)
+    make_portable(folder / "config.json")
     tokenizer = copy.copy(tokenizer)
-    tokenizer.model_max_length = longest_input(empty.config)
-    tokenizer.save_pretrained(folder)
+    if (longest := longest_input(empty.config)) < _NO_LIMIT:
+        tokenizer.model_max_length = longest
+    else:  # or `truncation=True` would cut nothing
+        tokenizer.model_max_length = max(USUAL_LENGTH, getattr(empty.config, INPUTS, {}).get("max_seq_length", 0))
+    save_tokenizer(tokenizer, folder)
     # safetensors makes its files private, whatever the umask says.
     for path in folder.glob("*.safetensors"):
         path.chmod((folder / "config.json").stat().st_mode)

@@ -16,16 +16,17 @@ from pretrain import files
 from pretrain.config.flags import Flags, ModelFlags
 from pretrain.data.reading import Corpus
 from pretrain.data.sources import log_length_change, open_corpora, tokenizer_for, with_added_tokens
-from pretrain.data.tokenization import first_changed_token, load_tokenizer, tokenizer_fingerprint
+from pretrain.data.tokenization import first_changed_token, load_tokenizer, save_tokenizer, tokenizer_fingerprint
 from pretrain.errors import UsageError
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
-from pretrain.model import hf_models
+from pretrain.model import hf_models, source_settings
 from pretrain.model.adaptation.positions import with_length
 from pretrain.model.adaptation.sizes import with_sizes
 from pretrain.model.adaptation.source import own_tokenizer
 from pretrain.model.adaptation.vocabulary import with_vocabulary
-from pretrain.model.architecture import architecture_of, token_settings
+from pretrain.model.architecture import architecture_of, family_of, token_settings
+from pretrain.model.config_keys import IS_PACKED, unknown_keys
 from pretrain.model.pretrained import StoredModel
 
 
@@ -47,7 +48,16 @@ def from_pretrained(
 ) -> ModelSpec:
     """Take --init_from's model for further pretraining, at the size, length and vocabulary that the flags ask for."""
     stored = StoredModel(str(flags.init_from), "--init_from")
+    is_causal = hf_models.is_causal(stored.config)
+    if is_causal and getattr(stored.config, "is_causal", None) is False:
+        raise UsageError(
+            f"{stored.what} has is_causal false, so it would see each token that it is to predict; remove that key "
+            "from its config.json"
+        )
+    _resized_config(stored, flags, given, max_seq_length)  # bad flags are refused before any weights are read
+    stored.settle_path("AutoModelForCausalLM" if is_causal else "AutoModelForMaskedLM")
     config = _resized_config(stored, flags, given, max_seq_length)
+    source_settings.record(config, stored, max_seq_length if flags.extend_positions else 0)
     vars(config).pop(layout.INPUTS, None)  # else `predict` would take the result for the fine-tuned model
     if tokenizer_name == flags.init_from and not flags.add_tokens:
         return adopt(config, stored.tokenizer, flags, given, max_seq_length)
@@ -90,8 +100,8 @@ def _resized_config(stored: StoredModel, flags: Flags, given: Mapping[str, Any],
 
 def _settled_flags(config: Any, flags: ModelFlags, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the architecture and the sizes, and refuse the flags that contradict the model."""
-    architecture, longest = architecture_of(config), hf_models.longest_input(config)
-    values = {"arch": architecture.name if architecture else None, **hf_models.size_flags(config)}
+    family, longest = family_of(config), hf_models.longest_input(config)
+    values = {"arch": family.name if family else None, **hf_models.size_flags(config)}
     for name, value in values.items():
         if given.get(name) not in (None, value):
             origin = f" (from --model_size {flags.model_size})" if flags.model_size and name != "arch" else ""
@@ -105,7 +115,7 @@ def _settled_flags(config: Any, flags: ModelFlags, given: Mapping[str, Any]) -> 
             f"--max_seq_length {given['max_seq_length']} is beyond the {longest} positions of --init_from "
             f"{flags.init_from}; give {longest} or less, or add --extend_positions"
         )
-    return values
+    return values if architecture_of(config) else values | {"arch": None}
 
 
 def adopt(config: Any, tokenizer: Any, flags: ModelFlags, given: Mapping[str, Any], max_seq_length: int) -> ModelSpec:
@@ -116,14 +126,16 @@ def adopt(config: Any, tokenizer: Any, flags: ModelFlags, given: Mapping[str, An
         hf_models.with_dropout(config, flags.dropout)
     config.vocab_size = max(config.vocab_size, token_settings(tokenizer)["vocab_size"])
     if architecture_of(config) is None:
-        logger.warning(f"{config.model_type} models train on padded batches, which is slower than the unpadded path")
+        keys = unknown_keys(config, family.causal) if (family := family_of(config)) else []
+        kind = f"{config.model_type} models" + (f" whose config has {', '.join(keys)}" if keys else "")
+        logger.warning(f"{kind} train on padded batches, which is slower than the unpadded path")
     values |= {"max_seq_length": min(max_seq_length, longest), "dropout": given.get("dropout", own_dropout)}
     return ModelSpec(config, tokenizer, values)
 
 
 def store(run: Path, spec: ModelSpec) -> str:
     """Keep in the run what a resume needs of the model, and return the checksum of the tokenizer's files."""
-    spec.tokenizer.save_pretrained(run / layout.TOKENIZER)
+    save_tokenizer(spec.tokenizer, run / layout.TOKENIZER)
     spec.config.to_json_file(run / layout.MODEL_CONFIG, use_diff=False)
     return _checksum(run / layout.TOKENIZER)
 
@@ -135,6 +147,8 @@ def from_run(run: RunDirectory, tokenizer_name: str | None = None) -> ModelSpec:
         raise UsageError(f"The run's tokenizer, {folder}, has changed since the run began; restore it from a copy")
     with run.reading(layout.MODEL_CONFIG) as values:
         config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+    if flags.arch and not architecture_of(config):  # a run keeps the path that it began on
+        setattr(config, IS_PACKED, True)
     tokenizer, name = load_tokenizer(str(folder), "The run's tokenizer"), tokenizer_name
     is_checked = name and name != flags.init_from and (name != flags.tokenizer or os.path.isdir(name))
     if is_checked and not _is_origin(load_tokenizer(str(name)), tokenizer, bool(flags.add_tokens)):

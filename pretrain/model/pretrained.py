@@ -16,8 +16,11 @@ from pretrain.data.tokenization import load_tokenizer
 from pretrain.errors import UsageError
 from pretrain.experiment.directory import RunDirectory, model_location
 from pretrain.experiment.layout import INPUTS
-from pretrain.model.architecture import USUAL_LENGTH
+from pretrain.model.architecture import USUAL_LENGTH, architecture_of
+from pretrain.model.causal_encoder import keep_causal_under_padding
+from pretrain.model.config_keys import IS_PACKED
 from pretrain.model.hf_models import is_causal, longest_input, quiet_transformers
+from pretrain.model.stock_check import differs_from_stock
 
 _REMEDY = "give a hub name, a Hugging Face model folder or a finished run"
 
@@ -36,11 +39,17 @@ class StoredModel:
         if not any_kind:
             self.require_language_model()
 
-    def require_language_model(self) -> None:
+    @property
+    def is_language_model(self) -> bool:
         config = self.config
         is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
-        if not is_causal(config) and (not is_masked or getattr(config, "is_decoder", False)):
-            raise UsageError(f"{self.what} is a {config.model_type} model; give a masked language model or a GPT-2")
+        return is_causal(config) or (is_masked and not getattr(config, "is_decoder", False))
+
+    def require_language_model(self) -> None:
+        if not self.is_language_model:
+            raise UsageError(
+                f"{self.what} is a {self.config.model_type} model; give a masked language model or a GPT-2"
+            )
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -61,21 +70,38 @@ class StoredModel:
         return self
 
     def max_length(self, asked: int | None) -> int:
-        """Return the longest sequence to use: as asked, or else as the model was trained."""
-        run = RunDirectory(Path(self.location).parent if is_url(self._name) else Path(absolute(self._name)))
+        """Return the longest sequence to use: as asked, or as fine-tuned. Pretraining on short texts sets no limit."""
         longest = longest_input(self.config)
         if asked and asked > longest:
             raise UsageError(
                 f"--max_seq_length {asked} is beyond the positions of {self._name}; give {longest} or less"
             )
-        trained = run.read_flags().max_seq_length if run.exists else self.inputs.get("max_seq_length")
-        return asked or trained or min(USUAL_LENGTH, longest)
+        usual = min(USUAL_LENGTH, longest)
+        return asked or self.inputs.get("max_seq_length") or max(usual, self.run_length or 0)
+
+    @property
+    def run_length(self) -> int | None:
+        """This is the --max_seq_length that it was trained with, if it was named by its run."""
+        run = RunDirectory(Path(self.location).parent if is_url(self._name) else Path(absolute(self._name)))
+        return run.read_flags().max_seq_length if run.exists else None
 
     def load(self, auto_class: str) -> Any:
         """Load the model in fp32, with the head that it was saved with."""
         model, missing = self._load(auto_class)
         self._require([key for key in missing if model is not model.base_model or "pooler." not in key])
+        self._choose_path(model)
         return model
+
+    def settle_path(self, auto_class: str) -> None:
+        """Make the config say, before a run is planned from it, whether the packed path gives the stock logits."""
+        if architecture_of(self.config):
+            self._choose_path(self._load(auto_class, ignore_mismatched_sizes=True)[0])
+
+    def _choose_path(self, model: Any) -> None:
+        if differs_from_stock(model):
+            logger.info(f"{self.what} gives other logits unpadded, so its stock class runs it, on padded batches")
+            for config in (self.config, model.config):
+                setattr(config, IS_PACKED, False)
 
     def load_for_training(self, auto_class: str, config: Any) -> tuple[Any, bool]:
         """Load the weights into a model of `config`, and say whether its head is new. The embedding grows to fit."""
@@ -91,6 +117,12 @@ class StoredModel:
     def _load(self, auto_class: str, **options: Any) -> tuple[Any, list[str]]:
         loader = getattr(transformers, auto_class).from_pretrained
         model, report = self._from_pretrained(partial(loader, dtype=torch.float32, output_loading_info=True, **options))
+        if any("distance_embedding" in key for key in report["unexpected_keys"]):
+            raise UsageError(
+                f"{self.what} has relative position weights (position_embedding_type), which transformers 5 leaves "
+                "out, so its results would be wrong; use it under transformers 4.57, or give another model"
+            )
+        keep_causal_under_padding(model)
         return model, sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
 
     def _from_pretrained(self, loader: Any) -> Any:

@@ -27,6 +27,7 @@ class Teacher:
         """Load --teacher for a student of this config that reads `length` tokens, or refuse it."""
         self._stored = stored = StoredModel(str(flags.teacher), "--teacher").checked()
         _check(stored, hf_models.is_causal(student), length, flags.extend_positions)
+        stored.settle_path(auto_class)
         model, has_new_head = stored.load_for_training(auto_class, stored.config)
         if has_new_head:
             raise UsageError(f"{stored.what} has no language-model head to teach with; give a model that has one")

@@ -15,7 +15,7 @@ from torch import Tensor
 from pretrain.batch import Batch
 from pretrain.model.adaptation.calibration import CPU
 from pretrain.model.adaptation.modules import NORMS, WRITERS, Role, layer_of, roles_of, watching
-from pretrain.model.architecture import architecture_of
+from pretrain.model.architecture import family_of
 from pretrain.model.hf_models import size_flags
 from pretrain.model.language_model import logits
 from pretrain.model.packing import PackedBatch
@@ -84,7 +84,7 @@ def _measure(source: Any, layers: range, batches: list[Batch]) -> tuple[Tensor, 
     with watching(source, list(roles), watch), torch.enable_grad():
         for batch in batches:
             packed = PackedBatch(batch, CPU)
-            scores = logits(source, architecture_of(source.config), packed)
+            scores = logits(source, family_of(source.config), packed)
             loss = F.cross_entropy(scores, packed.targets, reduction="sum")
             gradients = torch.autograd.grad(loss, list(seen.values()))
             for (key, values), gradient in zip(seen.items(), gradients, strict=True):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pretrain.errors import UsageError
-from pretrain.model.architecture import architecture_of
+from pretrain.model.architecture import family_of
 from pretrain.model.hf_models import longest_input, weights_sized_by
 
 _TABLES = ("position_embeddings.weight", "wpe.weight")
@@ -26,7 +26,7 @@ def with_length(config: Any, length: int, what: str) -> Any:
     longest, longer = longest_input(config), copy.deepcopy(config)
     if length <= longest:
         return longer
-    if architecture_of(config) is None:
+    if family_of(config) is None:
         length = -(-length // _ROUND_LENGTH) * _ROUND_LENGTH
     if rope := getattr(longer, "rope_parameters", None):
         # NTK-aware scaling (Peng et al., 2023): the slowest rotation stretches with the length, and the fastest stays.

@@ -18,7 +18,7 @@ from pretrain.batch import Batch
 from pretrain.model.adaptation.calibration import CPU, Calibration, joined
 from pretrain.model.adaptation.importance import Selection, select
 from pretrain.model.adaptation.modules import NORMS, WRITERS, Role, layer_of, matrix_of, roles_of, watching
-from pretrain.model.architecture import architecture_of
+from pretrain.model.architecture import family_of
 from pretrain.model.hf_models import empty_model, size_flags
 from pretrain.model.packing import PackedBatch
 
@@ -125,7 +125,7 @@ class _Reconstruction:
 
 def _forward(model: Any, batch: Batch) -> None:
     """Run every layer on all the tokens, and the head on the predicted ones."""
-    architecture = architecture_of(model.config)
+    architecture = family_of(model.config)
     assert architecture
     hidden = architecture.encode(model, PackedBatch(replace(batch, predicted=np.arange(batch.num_tokens)), CPU))
     architecture.transform(model, hidden[batch.predicted])

@@ -8,7 +8,7 @@ from pretrain.config.checks import check_heads
 from pretrain.config.levels import SIZE_FLAGS
 from pretrain.errors import UsageError
 from pretrain.model.adaptation.distilbert import as_bert_config
-from pretrain.model.architecture import architecture_of
+from pretrain.model.architecture import family_of
 from pretrain.model.hf_models import size_flags
 
 _CUTTABLE = ("bert", "roberta", "modernbert", "gpt2")
@@ -17,7 +17,7 @@ _CUTTABLE = ("bert", "roberta", "modernbert", "gpt2")
 def with_sizes(config: Any, given: Mapping[str, Any], what: str) -> Any:
     """Return the smaller model's config. Sizes that are not given follow from the others."""
     config = copy.deepcopy(as_bert_config(config))
-    architecture = architecture_of(config)
+    architecture = family_of(config)
     if architecture is None or architecture.name not in _CUTTABLE:
         raise UsageError(
             f"--shrink can't cut {what}, a {config.model_type} model; start from a BERT, DistilBERT, RoBERTa, "

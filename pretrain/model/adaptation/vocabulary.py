@@ -11,7 +11,7 @@ from pretrain.data.masking import require_mask_token
 from pretrain.data.tokenization import Vocabulary, first_changed_token
 from pretrain.errors import UsageError
 from pretrain.model.adaptation.positions import position_tables
-from pretrain.model.architecture import architecture_of, token_settings
+from pretrain.model.architecture import family_of, token_settings
 from pretrain.model.hf_models import is_causal, longest_input
 
 
@@ -30,7 +30,7 @@ def with_vocabulary(config: Any, old: Any, new: Any, what: str) -> Any:
     )
     if "token_type_ids" in new.model_input_names and getattr(config, "type_vocab_size", 0) == 1:
         changed.type_vocab_size = 2
-    if architecture_of(config):
+    if family_of(config):
         changed.max_position_embeddings += longest_input(config) - longest_input(changed)
     elif changed.pad_token_id != config.pad_token_id and _counts_from_the_pad_id(config):
         raise UsageError(

@@ -149,6 +149,8 @@ class Finetuning(Task):
 
     def _new_spec(self, flags: ModelFlags, given: Mapping[str, Any]) -> model_init.ModelSpec:
         stored = StoredModel(self._source, any_kind=True).checked()
+        if not self._random_init:
+            stored.settle_path(self.auto_class)
         config, length = stored.config, stored.max_length(given.get("max_seq_length"))
         spec = model_init.adopt(config, self.adapted_tokenizer(stored.tokenizer), flags, given, length)
         fit_to_padded_path(config, spec.tokenizer, has_pairs=len(self._data.text_columns) == 2)

@@ -31,7 +31,7 @@ from pretrain.data.tokenization import Vocabulary
 from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
 from pretrain.experiment.directory import RunDirectory
-from pretrain.model import hf_models, model_init, window
+from pretrain.model import hf_models, model_init, source_settings, window
 from pretrain.model.adaptation import positions
 from pretrain.model.adaptation.calibration import Calibration
 from pretrain.model.adaptation.distillation import Student, Teacher
@@ -179,7 +179,9 @@ class Pretraining(Task):
         config = window.exported_config(spec.config, flags.part(WindowFlags), state.step, state.furthest_share)
         if flags.rescale_export:
             config, weights = rescaled(config, weights)
+        config = source_settings.with_own_dropout(config, is_off_by_recipe=flags.recipe == "fast" and not flags.dropout)
         super().export(folder, replace(spec, config=config), weights, run, state)
+        source_settings.write_vectors(folder, config)
 
 
 def summed_scores(model: Callable[..., Any], batches: Iterable[Batch]) -> list[float]:
