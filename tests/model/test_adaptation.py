@@ -125,8 +125,9 @@ def test_the_rotary_base_grows_in_the_global_layers_alone(tokenizer):
 
 def test_relative_positions_are_not_extended():
     config = transformers.DebertaV2Config(num_hidden_layers=1, position_biased_input=False, relative_attention=True)
+    assert with_length(config, 1024, "The model") == config
     with pytest.raises(UsageError, match="has neither"):
-        with_length(config, 1024, "The model")
+        with_length(transformers.RoFormerConfig(num_hidden_layers=1), 2048, "The model")
 
 
 def test_distilbert_is_the_same_model_as_a_bert(tokenizer):
