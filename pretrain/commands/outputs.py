@@ -14,7 +14,7 @@ from pretrain.experiment.directory import RunDirectory
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
 _VOCABULARY_FILES = {"vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"}
 _MODEL_FILES = {"config.json", "generation_config.json", "model.safetensors", layout.CARD, layout.SCORES}
-_POOLING_FILES = {"modules.json", "sentence_bert_config.json", "1_Pooling"}
+_POOLING_FILES = {"modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling"}
 _OUR_FILES = _TOKENIZER_FILES | _VOCABULARY_FILES | _MODEL_FILES | _POOLING_FILES
 _WEIGHTS = "model.safetensors"
 _OF_A_RUN = (layout.FINAL_MODEL, layout.BEST_MODEL, layout.TOKENIZER)

@@ -10,6 +10,7 @@ import transformers
 from loguru import logger
 
 from pretrain import hub
+from pretrain.config.flags import Flags
 from pretrain.config.paths import absolute, absolute_if_local
 from pretrain.config.urls import is_url, without_credentials
 from pretrain.data.tokenization import load_tokenizer
@@ -70,20 +71,22 @@ class StoredModel:
         return self
 
     def max_length(self, asked: int | None) -> int:
-        """Return the longest sequence to use: as asked, or as fine-tuned. Pretraining on short texts sets no limit."""
+        """Return the longest sequence to use: as asked, or as fine-tuned, or as many positions as it has learnt."""
         longest = longest_input(self.config)
         if asked and asked > longest:
             raise UsageError(
                 f"--max_seq_length {asked} is beyond the positions of {self._name}; give {longest} or less"
             )
-        usual = min(USUAL_LENGTH, longest)
-        return asked or self.inputs.get("max_seq_length") or max(usual, self.run_length or 0)
+        usual, flags = min(USUAL_LENGTH, longest), self.run_flags
+        # Adapting a model on short texts doesn't take away the positions that it had.
+        learnt = max(flags.max_seq_length, usual if flags.init_from else 0) if flags else usual
+        return asked or self.inputs.get("max_seq_length") or learnt
 
     @property
-    def run_length(self) -> int | None:
-        """This is the --max_seq_length that it was trained with, if it was named by its run."""
+    def run_flags(self) -> Flags | None:
+        """These are the flags that it was trained with, if it was named by its run."""
         run = RunDirectory(Path(self.location).parent if is_url(self._name) else Path(absolute(self._name)))
-        return run.read_flags().max_seq_length if run.exists else None
+        return run.read_flags() if run.exists else None
 
     def load(self, auto_class: str) -> Any:
         """Load the model in fp32, with the head that it was saved with."""

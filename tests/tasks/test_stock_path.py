@@ -130,4 +130,3 @@ def test_a_pretraining_runs_dropout_and_length_dont_reach_fine_tuning(encoder, s
 def test_a_new_model_of_the_fast_recipe_has_its_architectures_dropout(tmp_path):
     run = train(**jobs.tiny(tmp_path, recipe="fast", arch="bert", dropout=None, num_iterations=1))
     assert files.read_json(run / "model" / "config.json")["hidden_dropout_prob"] == 0.1
-    assert StoredModel(str(run)).max_length(None) == 512
