@@ -101,6 +101,10 @@ def test_two_texts_of_unknown_names_ask_for_the_pair(shown):
     assert shown("classification", content, text_pair_column="right")[0] == {"text": A, "text_pair": B, "label": "x"}
 
 
+def test_a_header_may_be_one_of_its_labels(shown):
+    assert len(shown("classification", tsv(("text", "spam"), (A, "spam"), (B, "ham")), "a.tsv")) == 2
+
+
 def test_lists_in_parquet_are_seen(tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -154,6 +158,17 @@ PAIRS = [("sentence1", "sentence2", "score"), *((f"{A} {n}", B, n / 2) for n in 
             "different labels",
         ),
         ("classification", "a.jsonl", labelled("x", "y", "x", "x."), {}, r"line 4: the label 'x\.' differs from 'x'"),
+        ("embedding", "a.tsv", tsv(("name", "about"), ("Otter", B), ("Ann", D)), {}, "'name' holds text"),
+        ("embedding", "a.jsonl", jsonl({"text": [A, B]}, {"text": [C, D]}), {}, "lists two texts in every row"),
+        ("embedding", "a.jsonl", jsonl({"query": A, "pos": [31]}, {"query": C, "pos": [7]}), {}, "'pos' holds ids"),
+        ("tagging", "a.tsv", tsv(*((f"in city{n}", "O B-LOC") for n in range(3))), {}, "--columns"),
+        (
+            "multilabel",
+            "a.tsv",
+            tsv(("text", "a", "b", "c"), *[(A, 0, 1, "x"), (B, 1, 0, "")] * 2),
+            {},
+            "'c' holds labels",
+        ),
         ("embedding", "a.txt", tsv((A, B), (C, D)), {}, "--columns anchor,positive"),
         ("embedding", "a.jsonl", jsonl({"query": A, "text": B, "label": 0}), {}, "no pair is judged to match"),
         ("embedding", "a.jsonl", jsonl({"query": A, "pos": [{"docid": 3}]}) * 2, {}, "line 1: .* is no passage"),
@@ -230,10 +245,15 @@ def test_labels_are_read_in_the_form_that_most_have(shown, task, labels, flags, 
 
 
 def test_a_column_for_each_label_may_be_called_target_and_unscored_rows_are_counted(read):
-    content = tsv(("id", "text", "target", "rude"), (0, A, 1, 0), (1, B, -1, -1), (2, C, 1, 1))
-    found = read("a.tsv", content, tsv(("text", "rude", "target"), (D, 1, 0)), task="multilabel")
-    assert (found.labels, found.skipped) == (["target", "rude"], 1)
-    assert [item.labels for item in found.training + found.validation] == [("target",), ("rude", "target"), ("rude",)]
+    content = tsv(("id", "text", "target", "link"), (0, A, 1, 0), (1, B, -1, -1), (2, C, 1, 1))
+    found = read("a.tsv", content, tsv(("text", "link", "target"), (C, 0, 0), (D, 1, 0)), task="multilabel")
+    assert (found.labels, found.skipped) == (["target", "link"], 1)
+    assert [item.labels for item in found.training + found.validation] == [
+        ("target",),
+        ("link", "target"),
+        (),
+        ("link",),
+    ]
 
 
 def test_pairs_with_an_empty_text_can_be_skipped(shown):

@@ -11,7 +11,7 @@ from pretrain.data.reading.formats.table import folded
 from pretrain.data.reading.text_column import count_words
 
 _WORDS_OF_PROSE = 3
-_FEW_GRADES, _FEW_NAMES = 11, 3
+_FEW_GRADES, _FEW_NAMES, _MANY_PHRASES = 11, 3, 30
 
 
 def _ending_in(words: str) -> re.Pattern[str]:
@@ -22,10 +22,13 @@ _ID = _ending_in("ids?|idx|index|[gu]?uid|[dpq]id|docid|hash|unnamed:")
 _METADATA = _ending_in(
     "meta|metadata|url|link|date|time|timestamp|utc|year|created|updated|(created|updated) (at|by)|authors?|username|"
     "(user|screen|file) name|annotator|worker|langs?|split|filename|path|location|licen[cs]e|count|votes|length|"
-    "example very unclear"  # GoEmotions marks its rows with this beside their labels
+    "country|city|region|publisher|journal|venue|reviewer|lemma"
 )
 _METADATA_OR_TEXT = _ending_in("source|user|set|dataset|file|genre|domain|site|subreddit|language|version|page|rank")
-_TEXT = _ending_in("text|query|question|title|headline|sentence|passage|premise|hypothesis|claim|aspect|term|keyword")
+_UNCLEAR = "example very unclear"  # GoEmotions marks its rows with this beside their labels
+TEXT_NAME = _ending_in(
+    "q|search|text|query|question|title|headline|sentence|passage|premise|hypothesis|claim|aspect|term|keyword"
+)
 CLASS_NAME = _ending_in(
     "labels?|class(es)?|categor(y|ies)|targets?|tags?|sentiment|emotions?|topics?|intent|stance|polarity|judge?ment|"
     "verdict|relevance|relevant|duplicate|match"
@@ -56,9 +59,10 @@ def kind_of(name: str, values: Sequence[Any]) -> Kind:
     if 2 * counts[Kind.LIST] > len(filled):
         return Kind.LIST
     # Search queries are short, but unlike labels they vary, and unlike people's names they are in lower case.
-    phrases = {x for x in filled if isinstance(x, str) and x[0].islower() and count_words(x) > 1}
+    phrases = {x for x in filled if isinstance(x, str) and x[0].islower() and (" " in x or x.isalpha())}
+    are_queries = len(phrases) > min(_MANY_PHRASES, len(filled) / 4 + 2)
     is_prose = mean_words(filled) >= _WORDS_OF_PROSE or 2 * counts[Kind.PROSE] > len(filled)
-    return Kind.PROSE if is_prose or 4 * len(phrases) > len(filled) + 8 or _TEXT.fullmatch(folded(name)) else Kind.NAME
+    return Kind.PROSE if is_prose or are_queries or TEXT_NAME.fullmatch(folded(name)) else Kind.NAME
 
 
 def mean_words(values: Sequence[Any]) -> float:
@@ -72,15 +76,23 @@ def is_id(name: str) -> bool:
 
 def is_metadata(name: str, values: Sequence[Any]) -> bool:
     """A column such as `source` names where a row is from, unless it holds whole texts."""
-    if is_id(name) or _METADATA.fullmatch(folded(name)):
+    if is_id(name) or folded(name) == _UNCLEAR:
         return True
+    if _METADATA.fullmatch(folded(name)):
+        return (
+            not {"0", "1"} <= {str(value) for value in values} <= {"-1", "0", "1"}
+        )  # or it is a label, such as `link`
     return bool(_METADATA_OR_TEXT.fullmatch(folded(name))) and not is_running_text(values)
 
 
 def is_running_text(values: Sequence[Any]) -> bool:
     """Labels and sources can be phrases too, but those repeat."""
-    filled = [value for value in values if value]
-    return mean_words(filled) >= _WORDS_OF_PROSE and 2 * len(set(map(str, filled))) > len(filled)
+    return mean_words(values) >= _WORDS_OF_PROSE and is_varied(values)
+
+
+def is_varied(values: Sequence[Any]) -> bool:
+    filled = [str(value) for value in values if value]
+    return 2 * len(set(filled)) > len(filled)
 
 
 def could_judge(kind: Kind, values: Sequence[Any]) -> bool:

@@ -12,11 +12,13 @@ from loguru import logger
 
 from pretrain.data.labelled.column_kinds import (
     CLASS_NAME,
+    TEXT_NAME,
     Kind,
     could_judge,
     is_id,
     is_metadata,
     is_running_text,
+    is_varied,
     kind_of,
     repeats,
 )
@@ -48,6 +50,7 @@ _ROW_NUMBERS = ("id", "idx", "index", "column 1")
 # These head the columns of tagged data that has one word on each row.
 WORD_COLUMNS = ("word", "token", "form", "words", "tokens", "text", "char")
 TAG_COLUMNS = ("tag", "tags", "ner_tag", "ner_tags", "ner", "label", "labels", "upos", "pos")
+_PARTS = re.compile(r"[^\s,;|]+")
 _AGREED_LABEL = "gold_label"  # SNLI and MNLI have each annotator's label beside it
 
 
@@ -174,27 +177,20 @@ class ColumnReader:
     def require_all_used(self, used: Sequence[str], wants_labels: bool) -> None:
         """Refuse a leftover column of prose, lists or labels, unless a flag has chosen another for its role."""
         self._used, self._wants_labels = used, wants_labels
-        firsts = [first for first, second in PAIRS if folded(second) == folded(used[0])]
-        if firsts and not (self._request.text_column or self._request.ignore_columns):
-            raise UsageError(
-                f"{self.file}: {used[0]!r} is the second text of a pair, but there is no {firsts[0]!r}; add it, or "
-                f"give --text_column {shlex.quote(used[0])}"
-            )
-        for name in filter(self._is_own_value, used):
-            raise UsageError(
-                f"{self.file}: {name!r} heads a column and is also one of its values, so the first row looks like "
-                "data; name the columns by --columns, or add a header"
-            )
+        self._review_used()
         left = [name for name in self.substantial(used) if self.kind(name) is not Kind.EMPTY]
-        binary = [name for name in left if self.kind(name) is Kind.BINARY]
+        kinds, is_labelled = [self.kind(name) for name in used], self._request.is_labelled
         # Multi-label data has a column of 0 and 1 for each label.
-        are_indicators = (
-            len(binary) > 1 and self.kind(used[-1]) is not Kind.FRACTION and not self._usual.labels_are_text
-        )
+        binary = [name for name in left if self.kind(name) is Kind.BINARY]
+        are_indicators = len(binary) > 1 and kinds[-1] is not Kind.FRACTION and not self._usual.labels_are_text
+        may_be_unnamed = kinds.count(Kind.BINARY) > 1 or not is_labelled
+        is_raw_text = not (is_labelled or wants_labels) and self._request.ignore_columns is not None
         for name in left:
-            judges = not self._request.is_labelled and could_judge(self.kind(name), self.values(name))
-            holds_labels = judges or (name in binary and are_indicators)
-            self._account_for(name, self.kind(name), self.values(name), holds_labels, self.file)
+            kind, values = self.kind(name), self.values(name)
+            if is_raw_text and kind is Kind.NAME and is_varied(values):  # such as a product beside its description
+                kind = Kind.PROSE
+            holds_labels = (may_be_unnamed and could_judge(kind, values)) or (name in binary and are_indicators)
+            self._account_for(name, kind, values, holds_labels, self.file)
         if unused := [name for name in self.names if name not in used]:
             logger.info(f"{self.file}: reading {listed_columns(used)}, and leaving out {listed_columns(unused)}")
         self._accounted_for -= {name for name in unused if self.kind(name) is Kind.EMPTY}
@@ -247,9 +243,27 @@ class ColumnReader:
         is_named_for_labels = self._usual.label_name.fullmatch(folded(name))
         return self.kind(name) is Kind.PROSE and not (is_named_for_labels and len(set(map(str, values))) < len(values))
 
-    def _is_own_value(self, name: str) -> bool:
-        is_usual = self._usual.label_name.fullmatch(folded(name)) or not self._usual.takes_pairs  # a word may be "word"
-        return not is_usual and self.kind(name) is not Kind.PROSE and name in self.values(name) and len(self.names) > 1
+    def _review_used(self) -> None:
+        """Refuse chosen columns whose names or cells show that the file is of another shape."""
+        request, usual, text, last = self._request, self._usual, self._used[0], self._used[-1]
+        is_usual = usual.label_name.fullmatch(folded(last)) or (folded(last) in TAG_COLUMNS and not usual.takes_pairs)
+        is_header = is_usual or request.label_column or TEXT_NAME.fullmatch(folded(text))
+        if request.is_labelled and not (is_header or usual.labels_are_text):
+            parts = {part for value in self.values(last) for part in _PARTS.findall(str(value))}
+            if parts.issuperset(_PARTS.findall(last)):
+                raise UsageError(
+                    f"{self.file}: {last!r} heads a column and is also among its values, so the first row looks like "
+                    "data; name the columns by --columns, or give --label_column if it is a header"
+                )
+        if request.text_column or request.ignore_columns or not usual.takes_pairs:
+            return
+        if firsts := [first for first, second in PAIRS if folded(second) == folded(text)]:
+            cause = f"is the second text of a pair, but there is no {firsts[0]!r}; add that"
+        elif self.values(text) and all(_is_pair(value) for value in self.values(text)):
+            cause = "lists two texts in every row; put a pair in two columns"
+        else:
+            return
+        raise UsageError(f"{self.file}: {text!r} {cause}, or give --text_column {shlex.quote(text)} to read one text")
 
     def _unnamed_labels(self, texts: list[str]) -> list[str]:
         others, usual = self.others(texts), self._usual
@@ -268,3 +282,7 @@ class ColumnReader:
 
     def _is_second_text(self, name: str) -> bool:
         return self._holds_text(name) and is_running_text(self.values(name))
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(" " in str(text) for text in value)

@@ -140,6 +140,8 @@ class PairReader(ItemReader):
             may_skip = self.flags.ignore_label and not self.keeps_all
             labels = [x for x in columns.found(usual) if x not in texts][: len(texts) > 1 or bool(may_skip)]
         columns.require_distinct(texts + labels, "--negative_column")
+        for name in (name for name in texts[1:] if self.is_strict and _holds_ids(columns.values(name))):
+            raise UsageError(f"{columns.file}: {name!r} holds ids, not texts; put the texts in, or give a BEIR folder")
         self._is_graded |= any(folded(label) in _GRADES for label in labels)
         self._remember(columns, texts, labels)
         if len(texts) > 1 and _PASSAGES.fullmatch(folded(texts[1])):
@@ -282,6 +284,11 @@ def _positional_texts(columns: ColumnReader) -> list[str]:
                 "--columns anchor,positive,label"
             )
     return list(columns.names)
+
+
+def _holds_ids(cells: Sequence[Any]) -> bool:
+    texts = [str(text) for cell in cells for text in (cell if isinstance(cell, list) else [cell]) if text]
+    return 10 * sum(text.isdecimal() for text in texts) > 9 * len(texts)
 
 
 def _passage(value: Any, place: str) -> str:
