@@ -1,4 +1,4 @@
-"""Every task finds its columns here. A column of prose, lists or labels is used, unwanted by a flag, or refused."""
+"""Every task finds its columns here: by a flag, by their usual names, or by what they hold."""
 
 import copy
 import re
@@ -6,23 +6,17 @@ import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
-
-from loguru import logger
 
 from pretrain.data.labelled.column_kinds import (
     CLASS_NAME,
-    TEXT_NAME,
     Kind,
-    could_judge,
     is_id,
     is_metadata,
     is_running_text,
-    is_varied,
     kind_of,
     repeats,
 )
-from pretrain.data.reading import Columns, Row
+from pretrain.data.reading import Columns
 from pretrain.data.reading.formats.table import folded
 from pretrain.data.reading.text_column import listed_columns
 from pretrain.errors import UsageError
@@ -50,8 +44,7 @@ _ROW_NUMBERS = ("id", "idx", "index", "column 1")
 # These head the columns of tagged data that has one word on each row.
 WORD_COLUMNS = ("word", "token", "form", "words", "tokens", "text", "char")
 TAG_COLUMNS = ("tag", "tags", "ner_tag", "ner_tags", "ner", "label", "labels", "upos", "pos")
-_PARTS = re.compile(r"[^\s,;|]+")
-_AGREED_LABEL = "gold_label"  # SNLI and MNLI have each annotator's label beside it
+AGREED_LABEL = "gold_label"  # SNLI and MNLI have each annotator's label beside it
 
 
 @dataclass(frozen=True)
@@ -59,7 +52,7 @@ class UsualColumns:
     """A task describes its data with this: the names that its columns usually have, and what its labels look like."""
 
     labels: tuple[str, ...] = ("label", "labels", "class", "category", "target")
-    rarer_labels: tuple[str, ...] = (_AGREED_LABEL,)  # tried only if none of `labels` is there
+    rarer_labels: tuple[str, ...] = (AGREED_LABEL,)  # tried only if none of `labels` is there
     label_name: re.Pattern[str] = CLASS_NAME  # a column of such a name and of one of `label_kinds` holds labels
     label_kinds: tuple[Kind, ...] = (Kind.NAME, Kind.BINARY, Kind.WHOLE, Kind.PROSE)
     texts: tuple[str, ...] = ()
@@ -81,20 +74,18 @@ class ColumnRequest:
 
 
 class ColumnReader:
-    """It chooses among the columns of one file, and accounts for the rest."""
+    """It chooses among the columns of one file."""
 
     def __init__(self, columns: Columns, request: ColumnRequest, usual: UsualColumns, is_strict: bool) -> None:
         """Without `is_strict`, it chooses as the runs of earlier releases did."""
-        self._request, self._usual, self._is_strict = request, usual, is_strict
-        self._unwanted = set(map(folded, request.ignore_columns or ()))
+        self.request, self.usual, self._is_strict = request, usual, is_strict
+        self.unwanted = set(map(folded, request.ignore_columns or ()))
         self.source = copy.copy(columns)
-        self.source.names = self.names = [name for name in columns.names if folded(name) not in self._unwanted]
+        self.source.names = self.names = [name for name in columns.names if folded(name) not in self.unwanted]
+        self.all_names = columns.names
         self.file, self.require = columns.file, self.source.require
         self.values = cache(lambda name: [row.get(name) for row in columns.sample])
         self.kind = cache(lambda name: kind_of(name, self.values(name)))
-        self._accounted_for = set(columns.names)
-        self._used: Sequence[str] = ()
-        self._wants_labels = False
 
     def found(self, names: Sequence[str]) -> list[str]:
         return [column for name in names if (column := self.source.find(name)) is not None]
@@ -115,7 +106,7 @@ class ColumnReader:
 
     def choose(self) -> list[str]:
         """Return the column of the text, then that of a second text if there is one, then the label's if requested."""
-        request, usual = self._request, self._usual
+        request, usual = self.request, self.usual
         if not request.is_labelled:
             return self.texts([])
         if request.label_column:
@@ -137,7 +128,7 @@ class ColumnReader:
         return texts + labels
 
     def texts(self, labels: list[str]) -> list[str]:
-        request, usual, known = self._request, self._usual, self._request.trained_on
+        request, usual, known = self.request, self.usual, self.request.trained_on
         second = [self.require(request.text_pair_column, "--text_pair_column")] if request.text_pair_column else []
         if usual.takes_pairs and not (second or request.text_column or len(known) == 1):
             pairs = [self.found(pair) for pair in (known, *PAIRS)]
@@ -163,110 +154,29 @@ class ColumnReader:
             prose = [name for name in self.substantial(besides) if self._holds_text(name)]
             if len(prose) == 1:
                 return prose[0]
-            hint = ". For pairs, name the second text too, by --text_pair_column" * self._usual.takes_pairs
+            hint = ". For pairs, name the second text too, by --text_pair_column" * self.usual.takes_pairs
             raise UsageError(f"{error}{hint}. If the first row is data, name the columns by --columns") from None
 
     def require_distinct(self, chosen: Sequence[str], last_flag: str) -> None:
         if len(set(chosen)) < len(chosen):
-            flags = "--text_column, --text_pair_column" if self._usual.takes_pairs else "--text_column"
+            flags = "--text_column, --text_pair_column" if self.usual.takes_pairs else "--text_column"
             raise UsageError(
                 f"{self.file}: one column can't serve twice; give {flags} and {last_flag} different ones of "
                 f"{listed_columns(self.names)}"
             )
 
-    def require_all_used(self, used: Sequence[str], wants_labels: bool) -> None:
-        """Refuse a leftover column of prose, lists or labels, unless a flag has chosen another for its role."""
-        self._used, self._wants_labels = used, wants_labels
-        self._review_used()
-        left = [name for name in self.substantial(used) if self.kind(name) is not Kind.EMPTY]
-        kinds, is_labelled = [self.kind(name) for name in used], self._request.is_labelled
-        # Multi-label data has a column of 0 and 1 for each label.
-        binary = [name for name in left if self.kind(name) is Kind.BINARY]
-        are_indicators = len(binary) > 1 and kinds[-1] is not Kind.FRACTION and not self._usual.labels_are_text
-        may_be_unnamed = kinds.count(Kind.BINARY) > 1 or not is_labelled
-        is_raw_text = not (is_labelled or wants_labels) and self._request.ignore_columns is not None
-        for name in left:
-            kind, values = self.kind(name), self.values(name)
-            if is_raw_text and kind is Kind.NAME and is_varied(values):  # such as a product beside its description
-                kind = Kind.PROSE
-            holds_labels = (may_be_unnamed and could_judge(kind, values)) or (name in binary and are_indicators)
-            self._account_for(name, kind, values, holds_labels, self.file)
-        if unused := [name for name in self.names if name not in used]:
-            logger.info(f"{self.file}: reading {listed_columns(used)}, and leaving out {listed_columns(unused)}")
-        self._accounted_for -= {name for name in unused if self.kind(name) is Kind.EMPTY}
-
-    def require_no_new_column(self, row: Row) -> None:
-        """Check a row for columns that the file's first rows lack, or leave empty."""
-        for name in sorted(row.fields.keys() - self._accounted_for):
-            values = [row.fields[name]]
-            if (kind := kind_of(name, values)) is not Kind.EMPTY:
-                self._accounted_for.add(name)
-                if folded(name) not in {*self._unwanted, *map(folded, self._used)} and not is_metadata(name, values):
-                    self._account_for(name, kind, values, False, f"{row.place}, unlike the first rows")
-
-    def _account_for(self, name: str, kind: Kind, values: Sequence[Any], holds_labels: bool, place: str) -> None:
-        """Refuse an unused column, with the flags that would settle it, unless one of them is given."""
-        request, usual = self._request, self._usual
-        holds_labels |= kind in usual.label_kinds and bool(usual.label_name.fullmatch(folded(name)))
-        could_be_text = not holds_labels and kind in (Kind.PROSE, Kind.LIST)
-        could_be_labels = holds_labels or kind is Kind.LIST or (could_be_text and usual.labels_are_text)
-        could_be_labels &= self._wants_labels
-        are_labels_named = request.label_column or folded(self._used[-1]) == folded(_AGREED_LABEL)
-        is_settled = (could_be_text and request.text_column) or (could_be_labels and are_labels_named)
-        if is_settled or not (could_be_text or could_be_labels):
-            return
-        remedies = []
-        if could_be_text and usual.takes_pairs:
-            remedies.append("--text_column and --text_pair_column the two texts of a pair")
-        if could_be_text and self._wants_labels and not request.is_labelled:
-            remedies.append("--negative_column its name if it holds hard negatives")
-        if could_be_labels and (request.is_labelled or holds_labels):
-            remedies.append(f"{usual.label_flag} the column of the {usual.label_noun}")
-        if request.ignore_columns is None:
-            remedies += ["--text_column the one text to read"] * could_be_text
-        else:
-            remedies.append(
-                f"--ignore_columns {shlex.quote(','.join([*request.ignore_columns, name]))} to leave it out"
-            )
-        raise UsageError(
-            f"{place}: the column {name!r} holds {usual.label_noun if holds_labels else kind.value}, but only "
-            f"{listed_columns(self._used)} would be read; give {', or '.join(remedies)}"
-        )
-
     def _could_be_texts(self, pair: list[str], labels: list[str]) -> bool:
         """An `answer` may also be the label."""
-        leaves_labels = bool(labels or self.others(pair) or not self._request.is_labelled)
+        leaves_labels = bool(labels or self.others(pair) or not self.request.is_labelled)
         return leaves_labels and all(x not in labels and self.kind(x) in (Kind.PROSE, Kind.NAME) for x in pair)
 
     def _holds_text(self, name: str) -> bool:
         values = self.values(name)
-        is_named_for_labels = self._usual.label_name.fullmatch(folded(name))
+        is_named_for_labels = self.usual.label_name.fullmatch(folded(name))
         return self.kind(name) is Kind.PROSE and not (is_named_for_labels and len(set(map(str, values))) < len(values))
 
-    def _review_used(self) -> None:
-        """Refuse chosen columns whose names or cells show that the file is of another shape."""
-        request, usual, text, last = self._request, self._usual, self._used[0], self._used[-1]
-        is_usual = usual.label_name.fullmatch(folded(last)) or (folded(last) in TAG_COLUMNS and not usual.takes_pairs)
-        is_header = is_usual or request.label_column or TEXT_NAME.fullmatch(folded(text))
-        if request.is_labelled and not (is_header or usual.labels_are_text):
-            parts = {part for value in self.values(last) for part in _PARTS.findall(str(value))}
-            if parts.issuperset(_PARTS.findall(last)):
-                raise UsageError(
-                    f"{self.file}: {last!r} heads a column and is also among its values, so the first row looks like "
-                    "data; name the columns by --columns, or give --label_column if it is a header"
-                )
-        if request.text_column or request.ignore_columns or not usual.takes_pairs:
-            return
-        if firsts := [first for first, second in PAIRS if folded(second) == folded(text)]:
-            cause = f"is the second text of a pair, but there is no {firsts[0]!r}; add that"
-        elif self.values(text) and all(_is_pair(value) for value in self.values(text)):
-            cause = "lists two texts in every row; put a pair in two columns"
-        else:
-            return
-        raise UsageError(f"{self.file}: {text!r} {cause}, or give --text_column {shlex.quote(text)} to read one text")
-
     def _unnamed_labels(self, texts: list[str]) -> list[str]:
-        others, usual = self.others(texts), self._usual
+        others, usual = self.others(texts), self.usual
         if not self._is_strict:
             return others
         if len(others) > 1:
@@ -282,7 +192,3 @@ class ColumnReader:
 
     def _is_second_text(self, name: str) -> bool:
         return self._holds_text(name) and is_running_text(self.values(name))
-
-
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 2 and all(" " in str(text) for text in value)

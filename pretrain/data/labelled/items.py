@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 from pretrain.config.finetune_flags import LabelledFlags
 from pretrain.data.labelled.cells import is_missing, is_number, number, written_list
+from pretrain.data.labelled.column_check import ColumnCheck
 from pretrain.data.labelled.columns import ColumnReader, ColumnRequest, UsualColumns
 from pretrain.data.labelled.held_out import hold_out
 from pretrain.data.reading import Columns, ReadReport, Row, Source
@@ -78,6 +79,7 @@ class ItemReader:
         # A model that knows its columns reads just those.
         self._checks_columns = self.is_strict and (self._is_for_learning or not request.trained_on)
         self._files_opened = 0
+        self._check: ColumnCheck | None = None
         self._class_names: Sequence[str] = ()
 
     @classmethod
@@ -138,12 +140,13 @@ class ItemReader:
         self.column_names.update(map(folded, columns.names))
         self._columns = ColumnReader(columns, self.request, self.usual_columns, self.is_strict)
         chosen = self._choose(self._columns)
-        self._is_checked = self._checks_columns and not columns.is_plain_text
-        if self._is_checked:
-            self._columns.require_all_used(chosen, self._wants_labels(chosen))
+        self._check = None
+        if self._checks_columns and not columns.is_plain_text:
+            self._check = ColumnCheck(self._columns, chosen, self._wants_labels())
+            self._check.require_all_used()
         return chosen
 
-    def _wants_labels(self, chosen: Sequence[str]) -> bool:
+    def _wants_labels(self) -> bool:
         return self.request.is_labelled
 
     def _choose(self, columns: ColumnReader) -> list[str]:
@@ -159,8 +162,8 @@ class ItemReader:
 
     def _checked_rows(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
-            if self._is_checked and self._is_for_learning:
-                self._columns.require_no_new_column(row)
+            if self._check and self._is_for_learning:
+                self._check.require_no_new_column(row)
             yield row
 
     def _items_of_file(self, rows: Iterable[Row]) -> Iterator[Item]:

@@ -10,14 +10,15 @@ from loguru import logger
 
 from pretrain.config.finetune_flags import LabelledFlags
 from pretrain.data.labelled.beir import beir_pairs, refuse_loose_beir_files
-from pretrain.data.labelled.cells import truth_value, whole_number, written_list, written_value
-from pretrain.data.labelled.column_kinds import CLASS_NAME, SCORE_NAME, Kind, mean_words
+from pretrain.data.labelled.cells import truth_value, whole_number
+from pretrain.data.labelled.column_kinds import CLASS_NAME, SCORE_NAME, Kind
 from pretrain.data.labelled.columns import MORE_PAIRS, PAIRS, ColumnReader, UsualColumns
 from pretrain.data.labelled.held_out import hold_out
-from pretrain.data.labelled.items import Item, ItemReader, LabelledData, Tally, joined_texts, nested_cell, tallies
+from pretrain.data.labelled.items import Item, ItemReader, LabelledData, Tally, joined_texts, tallies
 from pretrain.data.labelled.negatives import with_judged_negatives, without_negatives
+from pretrain.data.labelled.passages import anchor_of, holds_ids, passages_of, positional_texts
 from pretrain.data.reading import Row, Source
-from pretrain.data.reading.formats.table import folded, is_nested
+from pretrain.data.reading.formats.table import folded
 from pretrain.data.reading.text_column import listed_columns
 from pretrain.errors import UsageError
 
@@ -32,7 +33,6 @@ _LABELS = ("label", "labels", "gold_label", "is_duplicate", "score", "similarity
 _GRADES = ("relevance", "rel")  # as in qrels, where any grade above 0 is relevant
 _JUDGEMENTS = (*_GRADES, "relevant", "is_relevant", "match", "is_match", "is_selected")
 _FEWEST_HELD_OUT = 2
-_NO_TEXT = ("nan", "NaN", "None", "null")
 # A premise is about twice as long as what it entails, and is rightly the anchor.
 _SWAPPED_RATIO = 4
 
@@ -75,9 +75,8 @@ class PairReader(ItemReader):
             return truth_value(label) is not None or (self._is_graded and whole_number(label) is not None)
 
         odd = [label for label in labels if not is_judgement(label) and set(labels) != {"1", "-1"}]
-        self._is_judged = self.is_strict and 2 * sum(labels[x].count for x in odd) < sum(
-            x.count for x in labels.values()
-        )
+        rows = sum(tally.count for tally in labels.values())
+        self._is_judged = self.is_strict and 2 * sum(labels[label].count for label in odd) < rows
         # Class numbers, as entailment data has, start with 0 and 1 too.
         self._is_judged &= not any((whole_number(label) or 0) > 1 for label in odd)
         for label in (label for label in odd if self._is_judged and not self.is_skipped(Item("", (), (label,)))):
@@ -109,6 +108,7 @@ class PairReader(ItemReader):
         if not self.is_strict:
             kept, held = hold_out(distinct, fraction, by_label=False)
         else:
+            # Two anchors are each other's negatives. Among a few triples, one has enough in its own.
             groups = 1 if all(len(item.texts) > 2 for item in distinct) and len(distinct) < 20 else _FEWEST_HELD_OUT
             kept, held = hold_out(distinct, fraction, False, lambda item: item.texts[:2], groups)
         texts = {item.texts for item in kept}
@@ -121,7 +121,7 @@ class PairReader(ItemReader):
     def _reading_options(self) -> dict[str, Any]:
         return {"any_may_nest": self.is_strict}
 
-    def _wants_labels(self, chosen: Sequence[str]) -> bool:
+    def _wants_labels(self) -> bool:
         return len(self._texts) > 1
 
     def _choose(self, columns: ColumnReader) -> list[str]:
@@ -140,7 +140,7 @@ class PairReader(ItemReader):
             may_skip = self.flags.ignore_label and not self.keeps_all
             labels = [x for x in columns.found(usual) if x not in texts][: len(texts) > 1 or bool(may_skip)]
         columns.require_distinct(texts + labels, "--negative_column")
-        for name in (name for name in texts[1:] if self.is_strict and _holds_ids(columns.values(name))):
+        for name in (name for name in texts[1:] if self.is_strict and holds_ids(columns.values(name))):
             raise UsageError(f"{columns.file}: {name!r} holds ids, not texts; put the texts in, or give a BEIR folder")
         self._is_graded |= any(folded(label) in _GRADES for label in labels)
         self._remember(columns, texts, labels)
@@ -156,7 +156,7 @@ class PairReader(ItemReader):
         if request.text_pair_column:
             positives = [columns.require(request.text_pair_column, "--text_pair_column")]
         elif columns.source.is_positional and not asked and len(columns.names) > 1:
-            return _positional_texts(columns)[:2]
+            return positional_texts(columns)[:2]
         else:
             positives = [x for x in columns.found(_POSITIVES) + self._passage_columns(columns, "pos") if x not in asked]
         if positives:
@@ -177,7 +177,7 @@ class PairReader(ItemReader):
         if not (asked := self.flags.negative_column):
             named = [name for name in columns.names if _NEGATIVE.fullmatch(folded(name))]
             if columns.source.is_positional:
-                named = [] if self.request.text_column else _positional_texts(columns)
+                named = [] if self.request.text_column else positional_texts(columns)
             found = named + self._passage_columns(columns, "neg")
             return [name for name in found if name not in taken and name != self.request.label_column]
         names = [asked] if columns.found([asked]) else [name.strip() for name in asked.split(",")]
@@ -210,8 +210,8 @@ class PairReader(ItemReader):
         is_table = not self._columns.source.is_plain_text
         for row in rows:
             labels = tuple(self._named(label) or label for label in joined_texts(row.cells[count + self._has_title :]))
-            first = " ".join(self._passages(row, 0))
-            others = [self._passages(row, column) for column in range(1, count)]
+            first = anchor_of(row)
+            others = [passages_of(row, column, self.is_strict) for column in range(1, count)]
             if self.is_skipped(item := Item(row.place, (first,), labels)):
                 yield item
             elif not (first.strip() or any(others)):
@@ -239,22 +239,6 @@ class PairReader(ItemReader):
         for note, places in ((note, places) for note, places in notes.items() if places):
             logger.info(f"{len(places):,} row(s) {note}; the first is {places[0]}")
 
-    def _passages(self, row: Row, column: int) -> list[str]:
-        """A cell may hold several texts, or objects with a title and a text. A CSV file spells those out."""
-        cell, original = row.cells[column], row.originals[column]
-        if self.is_strict and isinstance(cell, str) and column and cell.startswith(("[{", "{'", '{"')):
-            original = written_value(cell)
-            original = original if "text" in str(original) else cell
-        if is_nested(original):
-            passages = original if isinstance(original, list) else [original]
-            return [text for passage in passages if (text := _passage(passage, row.place))]
-        if isinstance(cell, str):
-            written = written_list(cell) if column and cell.startswith(("['", '["', "[]")) else None
-            cell = [cell] if written is None else written
-        return (
-            [text for text in cell if text and not (self.is_strict and column and text in _NO_TEXT)] if column else cell
-        )
-
     def _matches(self, items: list[Item]) -> list[Item]:
         """Labelled pairs, as in entailment or similarity data, mostly don't match."""
         found = tallies(items)
@@ -270,34 +254,3 @@ class PairReader(ItemReader):
                 "--ignore_label A,B, or give --ignore_columns the labels' column if all pairs match"
             )
         return [replace(item, labels=()) for item in items]
-
-
-def _positional_texts(columns: ColumnReader) -> list[str]:
-    """An array is an anchor, its positive and its negatives. One with ids or labels needs names."""
-    has_prose = any(columns.kind(name) is Kind.PROSE for name in columns.names)
-    for name in columns.names:
-        kind = columns.kind(name)
-        is_word = kind is Kind.NAME and mean_words(columns.values(name)) <= 1
-        if kind in (Kind.BINARY, Kind.WHOLE, Kind.FRACTION) or (is_word and has_prose):
-            raise UsageError(
-                f"{columns.file}: {name!r} of the arrays holds {kind.value}, not texts; name the items, as in "
-                "--columns anchor,positive,label"
-            )
-    return list(columns.names)
-
-
-def _holds_ids(cells: Sequence[Any]) -> bool:
-    texts = [str(text) for cell in cells for text in (cell if isinstance(cell, list) else [cell]) if text]
-    return 10 * sum(text.isdecimal() for text in texts) > 9 * len(texts)
-
-
-def _passage(value: Any, place: str) -> str:
-    if isinstance(value, dict):
-        named = {folded(key): part for key, part in value.items()}
-        text: Any = next((named[key] for key in ("text", "passage text", "passage", "contents") if key in named), [])
-        parts = [named.get("title"), text]
-    else:
-        parts = [value]
-    if any(isinstance(part, list | dict) for part in parts):
-        raise UsageError(f"{place}: {str(value)[:60]} is no passage; write a text, or an object with a `text`")
-    return " ".join(filter(None, (nested_cell(part, place) for part in parts)))
