@@ -37,7 +37,8 @@ _PLAIN_TRANSFORMER = {
     "module_output_name": "token_embeddings",
 }
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
-_REMEDY = "mend it, or give a whole copy of the model as a folder"
+_REMEDY = "mend it"
+_HUB_REMEDY = "its vectors may depend on that file, so give the model as a folder, from `hf download --local-dir`"
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,8 @@ def _pooling_name(pooling: dict[str, Any]) -> str:
 
 def _read_json(stored: StoredModel, name: str) -> Any:
     """Read one of the model's files, or return None if it has no such file."""
-    return hub.load(stored.location, partial(_fetched_json, name), what=f"{stored.what}: {name}", remedy=_REMEDY)
+    remedy = _REMEDY if Path(stored.location).is_dir() else _HUB_REMEDY
+    return hub.load(stored.location, partial(_fetched_json, name), what=f"{stored.what}: {name}", remedy=remedy)
 
 
 def _fetched_json(name: str, location: str, local_files_only: bool = False, **_: Any) -> Any:
@@ -183,7 +185,8 @@ def _fetched_json(name: str, location: str, local_files_only: bool = False, **_:
         return None
     try:
         return files.read_json(Path(huggingface_hub.hf_hub_download(location, name, local_files_only=local_files_only)))
-    except HfHubHTTPError as error:
-        if error.response.status_code == 404:  # a mirror may not say that it is the file that is missing
+    except OSError as error:
+        # A mirror may not say that it is the file that is missing, and the client then reports a lost connection.
+        if any(isinstance(x, HfHubHTTPError) and x.response.status_code == 404 for x in (error, error.__cause__)):
             return None
         raise

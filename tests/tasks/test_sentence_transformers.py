@@ -1,8 +1,11 @@
 """A sentence-transformers model gives the vectors of `SentenceTransformer.encode`, and exports keep its settings."""
 
+import os
+
 import numpy as np
 import pytest
 import transformers
+from huggingface_hub import constants
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize, Pooling, Transformer
 
@@ -12,9 +15,12 @@ from pretrain.commands.runs import export
 from pretrain.data.labelled.contrastive import ContrastiveEncoder
 from pretrain.data.labelled.items import Item
 from pretrain.inference.evaluation.retrieval import ndcg
+from pretrain.model.pretrained import StoredModel
+from pretrain.model.vector_settings import vector_settings
 from pretrain.train import train
 from tests.tasks.test_evaluations import TEXTS, beir, write_lines
 from tests.tasks.test_predict_embed import records
+from tests.test_hub import server  # noqa: F401
 
 FULL = pytest.mark.full
 SOME = [*TEXTS[:6], "We saw a CAT " * 30 + "too"]
@@ -63,6 +69,17 @@ def test_an_early_releases_settings_file_is_read(encoder, tmp_path):
     files.write_json(tmp_path / "model" / "sentence_roberta_config.json", {"max_seq_length": 9, "do_lower_case": True})
     assert stock(model).max_seq_length == 9
     assert_own_vectors(model, tmp_path)
+
+
+def test_a_hub_model_gets_the_mean_only_if_the_hub_says_that_it_has_no_pooling(encoder, server, monkeypatch):  # noqa: F811
+    """A mirror answers 404 without saying that it is the file that is missing."""
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", os.environ["HF_ENDPOINT"] + "/{repo_id}/{filename}")
+    stored = StoredModel(str(encoder()))
+    stored.location = "someone/model"
+    assert vector_settings(stored, None).pooling == "mean" and "/someone/model/modules.json" in server.paths
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(UsageError, match=r"modules\.json .*give the model as a folder"):
+        vector_settings(stored, None)
 
 
 def test_a_module_with_code_of_its_own_is_refused(encoder, tmp_path):
