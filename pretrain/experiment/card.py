@@ -16,6 +16,7 @@ from pretrain.config.paths import split_sources
 from pretrain.experiment import layout
 from pretrain.experiment.card_settings import used_settings
 from pretrain.experiment.metrics import number, read_rows
+from pretrain.redaction import redacted
 from pretrain.text import one_line
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -47,7 +48,9 @@ def model_card(folder: Path, run: Path, step: int, text: CardText, auto_class: s
     flags = {name: value for name, value in flags.items() if name not in flags_of_other_tasks(flags.get("task"))}
     takes_pairs = len(config.get(layout.INPUTS, {}).get("text_columns", ())) == 2
     example = Template(text.example).safe_substitute(input=_PAIR if takes_pairs else _TEXT)
-    opening = f'from transformers import pipeline\n\npipe = pipeline("{text.pipeline}", model="path/to/this/folder")\n'
+    length = config.get(layout.INPUTS, {}).get("max_seq_length") if text.pipeline == "text-classification" else None
+    options = 'model="path/to/this/folder"' + (f", truncation=True, max_length={length}" if length else "")
+    opening = f'from transformers import pipeline\n\npipe = pipeline("{text.pipeline}", {options})\n'
     is_pretrained = flags.get("init_from") and not flags.get("random_init")
     origin = f"from {_shown('init_from', flags['init_from'])}" if is_pretrained else "from scratch"
     if flags.get("fork_from"):
@@ -163,8 +166,9 @@ def _is_hub_name(value: Any) -> bool:
 
 
 def _shown(name: str, value: Any) -> str:
+    value = redacted(str(value))  # an earlier release may have stored a part of a query
     parts = split_sources(value) if name.endswith("dataset") else [value]
-    return code_span(", ".join(one_line(PurePath(part).name if str(part).startswith("/") else part) for part in parts))
+    return code_span(", ".join(one_line(PurePath(part).name if part.startswith("/") else part) for part in parts))
 
 
 def code_span(text: str) -> str:

@@ -31,6 +31,7 @@ def used_settings(run: Path, vocab_size: int, is_masked: bool) -> dict[str, Any]
         unused |= flags.keys() - specs_of(FINETUNE_FLAGS).keys() - set(_DECIDED_FOR_FINETUNING)
     is_validated = metadata.validation_data and flags.get("eval_every") != 0
     is_used = {
+        "documents": flags.get("documents") != "auto",
         "min_lr": flags.get("lr_schedule") != "constant" and (flags.get("min_lr") or not metadata.scheduler),
         "decay_fraction": flags.get("lr_schedule") == "wsd",
         "tokenizer": flags.get("tokenizer") != flags.get("init_from"),

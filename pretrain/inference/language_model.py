@@ -31,9 +31,10 @@ class LoadedLanguageModel:
     @torch.no_grad()
     def evaluate(self, sources: list[Source], max_length: int | None, documents: int, cache: Path) -> dict[str, Any]:
         """Score at most this many documents, with validation's fixed masks and, for a run, its length."""
-        flags = self._stored.run_flags
+        if flags := self._stored.run_flags:
+            max_length = max_length or flags.max_seq_length
         length, objective = (
-            self._stored.max_length(max_length or (flags and flags.max_seq_length)),
+            self._stored.max_length(max_length),
             self._task.objective(Vocabulary.of(self._tokenizer)),
         )
         texts = [tokenised(source, self._tokenizer, False, cache) for source in sources]

@@ -38,7 +38,7 @@ class Predictor:
         """`overrides` are flags that only some tasks take. None stands for the value that the model has."""
         chosen_device, stored = named_device(device), StoredModel(name, any_kind=True).checked()
         config = stored.config
-        self._task = task = tasks.finetuned_task(config) or (Embedding if stated_settings(stored) else None)
+        task = tasks.finetuned_task(config) or (Embedding if stated_settings(stored) else None)
         if task is None and any(name.endswith("Classification") for name in config.architectures or ()):
             raise UsageError(f"{stored.what} has a head of another kind; give one that picks labels or gives one score")
         if task is None:
@@ -46,6 +46,7 @@ class Predictor:
         given = {flag: value for flag, value in (overrides or {}).items() if value is not None}
         if unused := sorted(given.keys() - task.predictor.flags):
             raise UsageError(f"{stored.what} is a {task.card.noun}, which has no use for --{unused[0]}; drop it")
+        self._task: Any = task
         self._trained_on = tuple(stored.inputs.get("text_columns", ("text",) if task is Embedding else ()))
         self._predictor = (
             _VectorPredictor(stored, device, vector_settings(stored, max_length))

@@ -18,6 +18,7 @@ from pretrain.data.labelled.items import Item
 from pretrain.data.tokenization import shortened_input
 from pretrain.distributed.hardware import named_device
 from pretrain.errors import RunFailed
+from pretrain.inference.untrained import UntrainedModel
 from pretrain.model.architecture import architecture_of
 from pretrain.model.hf_models import quiet_transformers
 from pretrain.model.packing import PackedBatch, padded
@@ -108,5 +109,7 @@ def _sentence_transformer(stored: StoredModel, device: torch.device, max_length:
     loader = partial(SentenceTransformer, device=str(device), model_kwargs={"dtype": torch.float32})
     with quiet_transformers():
         model = hub.load(stored.location, loader, what=stored.what, remedy="give a whole copy, with its subfolders")
+    if isinstance(stored, UntrainedModel):
+        model[0].model = stored.load("AutoModel").to(device).eval()
     model.max_seq_length = max_length
     return model

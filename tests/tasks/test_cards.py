@@ -1,11 +1,15 @@
 import csv
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import transformers
 
-from pretrain import files, finetune
+from pretrain import files, finetune, predict
 from pretrain.commands.runs import export
+from pretrain.experiment.card import model_card
+from pretrain.tasks.classification import Classification
 from pretrain.train import train
 from tests.jobs import tiny
 
@@ -66,3 +70,25 @@ def test_a_pair_classifiers_example_passes_a_pair(encoder, tmp_path):
     code, printed = run_example(tmp_path / "latest")
     assert '"text_pair"' in code and printed["label"] in "xy"
     assert "| Label | precision |" in card_and_settings(tmp_path / "latest")[0]
+
+
+def test_a_classifiers_example_cuts_a_long_text_as_predict_does(encoder, settings, tmp_path):
+    model = Path(finetune(encoder(), **settings(epochs=0.3, max_seq_length=12), checkpoint_dir=tmp_path)["model"])
+    text, printed = "we saw a very old cat near rome " * 30, []
+    (tmp_path / "in.txt").write_text(text)
+    predict(model, dataset=tmp_path / "in.txt", output=tmp_path / "out.jsonl")
+    exec(
+        run_example(model)[0].replace("path/to/this/folder", str(model)).replace("Put your own text here.", text),
+        {"print": printed.extend},
+    )
+    assert printed[0]["score"] == pytest.approx(
+        max(files.read_json(tmp_path / "out.jsonl")["probabilities"].values()), abs=1e-5
+    )
+
+
+def test_a_card_hides_a_query_that_an_earlier_release_stored(classifier, tmp_path):
+    run = shutil.copytree(classifier["run"], tmp_path / "run")
+    flags = files.read_json(run / "hparams.json") | {"dataset": "https://example.org/a.csv?hunter2"}
+    files.write_json(run / "hparams.json", flags)
+    card = model_card(run / "model", run, 1, Classification.card, Classification.auto_class)
+    assert "https://example.org/a.csv" in card and "hunter2" not in card

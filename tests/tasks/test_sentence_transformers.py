@@ -15,6 +15,8 @@ from pretrain.commands.runs import export
 from pretrain.data.labelled.contrastive import ContrastiveEncoder
 from pretrain.data.labelled.items import Item
 from pretrain.inference.evaluation.retrieval import ndcg
+from pretrain.inference.sentence_vectors import SentenceEncoder
+from pretrain.inference.untrained import UntrainedModel
 from pretrain.model.pretrained import StoredModel
 from pretrain.model.vector_settings import vector_settings
 from pretrain.train import train
@@ -61,6 +63,13 @@ def assert_own_vectors(model, tmp_path):
 )
 def test_embed_and_predict_give_the_models_own_vectors(encoder, tmp_path, kind, options):
     assert_own_vectors(saved(encoder(kind), tmp_path / "model", **options()), tmp_path)
+
+
+@FULL
+def test_the_random_baseline_of_a_model_with_a_dense_layer_is_untrained(encoder, tmp_path):
+    folder, items = saved(encoder(), tmp_path / "model", more=[Dense(32, 8)]), [Item("", ("a cat",))]
+    models = (StoredModel(folder), UntrainedModel(folder, 1), UntrainedModel(folder, 2))
+    assert len({SentenceEncoder(x, "cpu", vector_settings(x, None))(items).tobytes() for x in models}) == 3
 
 
 def test_an_early_releases_settings_file_is_read(encoder, tmp_path):

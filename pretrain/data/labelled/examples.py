@@ -15,7 +15,7 @@ from pretrain.data.rng import permute, splitmix64
 from pretrain.data.sampler import balance_by_length
 from pretrain.data.tokenization import Vocabulary, shortened, shortened_input
 
-_TEXTS_AT_ONCE = 4096
+_TEXTS_AT_ONCE = 512
 
 
 class Examples:
