@@ -65,8 +65,10 @@ def test_a_pair_classifiers_example_passes_a_pair(encoder, tmp_path):
         rows = [("a", "b", "label"), *((f"the cat {x}", f"a dog {x}", "xy"[x % 2]) for x in range(20))]
         csv.writer(file).writerows(rows)
     flags = {"text_column": "a", "text_pair_column": "b", "epochs": 1, "dtype": "fp32", "run_name": "run"}
-    finetune(encoder(), task="classification", dataset=tmp_path / "pairs.csv", checkpoint_dir=tmp_path, **flags)
-    export(str(tmp_path / "run"), output=tmp_path / "latest")
+    result = finetune(
+        encoder(), task="classification", dataset=tmp_path / "pairs.csv", checkpoint_dir=tmp_path, **flags
+    )
+    export(str(tmp_path / "run"), output=tmp_path / "latest", step=str(result["step"]))
     code, printed = run_example(tmp_path / "latest")
     assert '"text_pair"' in code and printed["label"] in "xy"
     assert "| Label | precision |" in card_and_settings(tmp_path / "latest")[0]
