@@ -62,9 +62,14 @@ def test_a_fine_tuned_models_card_has_its_labels_and_their_scores(name, request,
 
 def test_a_pair_classifiers_example_passes_a_pair(encoder, tmp_path):
     with (tmp_path / "pairs.csv").open("w", newline="") as file:
-        rows = [("a", "b", "label"), *((f"the cat {x}", f"a dog {x}", "xy"[x % 2]) for x in range(20))]
+        rows = [
+            ("a", "b", "label"),
+            *((f"the cat {x}", f"{('rome', 'soup')[x % 2]} {x}", "xy"[x % 2]) for x in range(20)),
+        ]
         csv.writer(file).writerows(rows)
-    flags = {"text_column": "a", "text_pair_column": "b", "epochs": 1, "dtype": "fp32", "run_name": "run"}
+    flags = {"text_column": "a", "text_pair_column": "b", "dtype": "fp32", "run_name": "run"}
+    # The last step is the best, which alone has scores by label.
+    flags |= {"epochs": 30, "eval_every": 30, "lr": 5e-3}
     result = finetune(
         encoder(), task="classification", dataset=tmp_path / "pairs.csv", checkpoint_dir=tmp_path, **flags
     )
