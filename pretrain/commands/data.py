@@ -25,7 +25,7 @@ from pretrain.data.masking import Masking, NextToken
 from pretrain.data.pipeline import load_data
 from pretrain.data.sampler import GlobalSampler
 from pretrain.data.sources import open_corpora, tokenizer_for
-from pretrain.data.tokenization import train_tokenizer
+from pretrain.data.tokenization import save_tokenizer, train_tokenizer
 from pretrain.errors import UsageError
 
 # Valid inside a JSON string, but many programs split lines at them, and a terminal obeys the control codes.
@@ -135,7 +135,7 @@ def tokenizer(**values: Any) -> None:
     documents = chain.from_iterable([corpus.train.documents() for corpus in open_corpora(flags)])
     with new_folder(flags.output, marker="tokenizer.json") as folder:
         trained = train_tokenizer(documents, flags.kind, flags.vocab_size)
-        trained.save_pretrained(folder)
+        save_tokenizer(trained, folder)
     logger.info(f"Wrote a {flags.kind} tokenizer of {len(trained):,} tokens; train with --tokenizer {flags.output}")
 
 

@@ -60,16 +60,17 @@ def test_texts_that_differ_in_case_or_spacing_stay_together(tmp_path):
     assert len(validation) == 10 and len({item.texts[0].split()[1] for item in validation}) == 5
 
 
-def test_a_topic_that_many_rows_share_links_none(tmp_path):
-    rows = [{"premise": f"text {n // 3}", "hypothesis": f"topic {n % 3}", "label": n % 2} for n in range(300)]
+@pytest.mark.parametrize("count", [30, 300])
+def test_a_topic_that_many_rows_share_links_none(tmp_path, count):
+    rows = [{"premise": f"text {n // 3}", "hypothesis": f"topic {n % 3}", "label": n % 2} for n in range(count)]
     training, validation = split(tmp_path, "classification", rows)
-    assert (len(training), len(validation)) == (270, 30)
+    assert (len(training), len(validation)) == (0.9 * count, 0.1 * count)
     assert texts(training) & texts(validation) == {"topic 0", "topic 1", "topic 2"}
 
 
 def test_rows_that_all_share_a_text_need_validation_data(tmp_path):
     with pytest.raises(UsageError, match="--validation_dataset"):
-        split(tmp_path, "classification", judged(1, 0))
+        split(tmp_path, "classification", [{"text": "the same", "label": n % 2} for n in range(6)])
 
 
 # Today's rules read each of these in another way, or refuse it.

@@ -36,13 +36,10 @@ def hold_out(
         links: list[tuple[int, ...]] = [()] * len(items)
         held = _stratified(items, _grouped([item.texts for item in items]), wanted, by_label, fewest_groups)
     else:
-        links = _links([linking_texts(item) for item in items])
-        small = [group for group in _grouped(_components(links)) if len(group) <= max(1, wanted / 4)]
-        is_enough = 2 * sum(map(len, small)) >= len(items)
-        held = _stratified(items, small, wanted, by_label, fewest_groups) if is_enough else []
-        if not held:
-            queries = _grouped([own[:1] for own in links])
-            held = _apart(links, _stratified(items, queries, wanted, by_label, fewest_groups), fewest_groups)
+        for fewest_topic_rows in (_TOPIC_ROWS, 1):  # in little data, a text is a topic only if nothing else works
+            links = _links([linking_texts(item) for item in items], fewest_topic_rows)
+            if held := _by_groups(items, links, wanted, by_label, fewest_groups):
+                break
     rows, taken = set(held), {text for row in held for text in links[row]}
     training = [item for row, item in enumerate(items) if row not in rows and taken.isdisjoint(links[row])]
     if not (held and training):
@@ -60,9 +57,19 @@ def text_key(text: str) -> int:
     return xxhash.xxh3_64_intdigest(" ".join(text.casefold().split()).encode())
 
 
-def _links(texts: list[Sequence[str]]) -> list[tuple[int, ...]]:
+def _by_groups(
+    items: list["Item"], links: list[tuple[int, ...]], wanted: int, by_label: bool, fewest: int
+) -> list[int]:
+    small = [group for group in _grouped(_components(links)) if len(group) <= max(1, wanted / 4)]
+    if 2 * sum(map(len, small)) >= len(items) and (held := _stratified(items, small, wanted, by_label, fewest)):
+        return held
+    queries = _grouped([own[:1] for own in links])
+    return _apart(links, _stratified(items, queries, wanted, by_label, fewest), fewest)
+
+
+def _links(texts: list[Sequence[str]], fewest_topic_rows: int) -> list[tuple[int, ...]]:
     keys = [tuple(text_key(text) for text in own if text.strip()) for own in texts]
-    counts, most = Counter(key for own in keys for key in set(own)), max(_TOPIC_ROWS, _TOPIC_SHARE * len(keys))
+    counts, most = Counter(key for own in keys for key in set(own)), max(fewest_topic_rows, _TOPIC_SHARE * len(keys))
     return [tuple(key for key in own if counts[key] <= most) or (hash(own),) for own in keys]
 
 
