@@ -8,8 +8,11 @@ import pytest
 
 from pretrain import UsageError
 from pretrain.commands.data import preview
-from pretrain.config.finetune_flags import finetuning_task_names
+from pretrain.config.finetune_flags import LabelledFlags, finetuning_task_names
+from pretrain.data.labelled.columns import ColumnRequest
+from pretrain.data.labelled.dataset import read_labelled
 from pretrain.data.labelled.readers import READERS
+from pretrain.data.reading import ReadOptions, open_validation
 
 A, B, C, D = "Where does the otter rest?", "It rests near the river bank.", "Who keeps the bees?", "Ann keeps them all."
 
@@ -103,6 +106,21 @@ def test_two_texts_of_unknown_names_ask_for_the_pair(shown):
 
 def test_a_header_may_be_one_of_its_labels(shown):
     assert len(shown("classification", tsv(("text", "spam"), (A, "spam"), (B, "ham")), "a.tsv")) == 2
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "texts"),
+    [
+        ("tagging", {"tokens": ["a"], "ner_tags": ["O"], "pos": ["DET"]}, ("a",)),
+        ("multilabel", {"text": A, "moods": ["glad"], "rude": 1, "spam": 0}, (A,)),
+        ("extractive_summary", {"text": B, "summary": D}, (B,)),
+        ("regression", {"query": A, "passage": B, "score": 0.5}, (A, B)),
+    ],
+)
+def test_a_model_that_knows_no_columns_predicts_on_labelled_rows(tmp_path, task, row, texts):
+    (tmp_path / "a.jsonl").write_text(jsonl(row, row))
+    source = open_validation(str(tmp_path / "a.jsonl"), None, ReadOptions())
+    assert [item.texts for item in READERS[task](ColumnRequest(False)).items([source])] == [texts] * 2
 
 
 def test_lists_in_parquet_are_seen(tmp_path):
@@ -368,9 +386,6 @@ def test_a_folder_of_stories_gives_one_example_for_each(tmp_path, capsys):
 
 
 def test_a_beir_folder_trains_on_its_training_judgements(tmp_path):
-    from pretrain.config.finetune_flags import LabelledFlags
-    from pretrain.data.labelled.dataset import read_labelled
-
     def read(dataset=tmp_path):
         data = read_labelled(READERS["embedding"].for_finetuning(LabelledFlags(dataset=str(dataset))))
         return [[item.texts for item in items] for items in (data.training, data.validation)]

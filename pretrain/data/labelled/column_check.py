@@ -29,6 +29,7 @@ class ColumnCheck:
 
     def __init__(self, columns: ColumnReader, used: Sequence[str], wants_labels: bool) -> None:
         self._columns, self._used, self._wants_labels = columns, used, wants_labels
+        self._is_for_learning = columns.request.is_labelled or columns.request.ignore_columns is not None
         self._accounted_for = set(columns.all_names)
 
     def require_all_used(self) -> None:
@@ -41,7 +42,7 @@ class ColumnCheck:
         binary = [name for name in left if columns.kind(name) is Kind.BINARY]
         are_indicators = len(binary) > 1 and kinds[-1] is not Kind.FRACTION and not columns.usual.labels_are_text
         may_be_unnamed = kinds.count(Kind.BINARY) > 1 or not is_labelled
-        is_raw_text = not (is_labelled or wants_labels) and columns.request.ignore_columns is not None
+        is_raw_text = not (is_labelled or wants_labels) and self._is_for_learning
         for name in left:
             kind, values = columns.kind(name), columns.values(name)
             if is_raw_text and kind is Kind.NAME and is_varied(values):  # such as a product beside its description
@@ -67,7 +68,7 @@ class ColumnCheck:
         """Refuse an unused column, with the flags that would settle it, unless one of them is given."""
         request, usual = self._columns.request, self._columns.usual
         holds_labels |= kind in usual.label_kinds and bool(usual.label_name.fullmatch(folded(name)))
-        could_be_text = not holds_labels and kind in (Kind.PROSE, Kind.LIST)
+        could_be_text = not holds_labels and (kind is Kind.PROSE or (kind is Kind.LIST and self._is_for_learning))
         could_be_labels = holds_labels or kind is Kind.LIST or (could_be_text and usual.labels_are_text)
         could_be_labels &= self._wants_labels
         are_labels_named = request.label_column or folded(self._used[-1]) == folded(AGREED_LABEL)

@@ -76,8 +76,9 @@ class ItemReader:
         values = [asked, *asked.split(",")] if asked else []
         self._ignored = {_comparable(unicodedata.normalize("NFC", x.strip())) for x in values if x.strip()}
         self._is_for_learning = request.is_labelled or flags is not None
-        # A model that knows its columns reads just those.
-        self._checks_columns = self.is_strict and (self._is_for_learning or not request.trained_on)
+        # A model that knows its columns reads just those. Another might want a second text.
+        may_want_pair = self.usual_columns.takes_pairs and not request.trained_on
+        self._checks_columns = self.is_strict and (self._is_for_learning or may_want_pair)
         self._files_opened = 0
         self._check: ColumnCheck | None = None
         self._class_names: Sequence[str] = ()
