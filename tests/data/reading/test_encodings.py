@@ -123,6 +123,12 @@ def test_one_stray_byte_never_garbles_a_file_of_utf8(write, read, refusal):
     assert read(path, max_bad_records=1, version=1) == lines
 
 
+@pytest.mark.parametrize("count", [1, 50])
+def test_stray_zeros_and_colour_codes_do_not_make_another_encoding(write, read, count):
+    lines = ["\x1b[32mThe ferry left early and nobody saw it go at all today.\0", "\0It came back at dusk."] * count
+    assert read(write("a.txt", "\n".join(lines))) == lines
+
+
 def test_a_wrong_encoding_flag_is_named(write, refusal):
     assert "--encoding utf-8" in refusal(write("a.txt", b"caf\xe9 noir"), encoding="utf-8")
 

@@ -69,6 +69,7 @@ def test_a_txt_file_with_a_header_and_tabs_is_a_table(write, read):
         ("a.tsv", TABS, ("text",), "names 1 column.* have 2"),
         ("a.tsv", TABS + "A stray\ttab\t1\n", ("text", "label"), "line 4: 3 cells where --columns names 2"),
         ("a.tsv", "review\tstars\n" + TABS, ("text", "label"), "line 1: this looks like a header"),
+        ("a.tsv", "A report\t\n" + TABS.replace("\t", "\tx"), ("text", "label"), "line 1: .* or a title"),
         ("a.jsonl", ARRAYS + '["a"]', ("text", "label"), "line 4: the array has 1 item"),
         ("a.jsonl", ARRAYS + '{"text": "a"}', (), "line 4: the record is not a JSON array"),
         ("a.tsv", TABS, ("text", "Text"), "different names"),

@@ -135,15 +135,13 @@ def _given_header(head: list[str], separators: list[str], context: ReadContext) 
     (line, first), below = next(iter(by_line.items())), list(by_line.values())[1:]
     if set(map(folded, filter(None, names))) <= set(map(folded, first)):
         return Header(line, first, separator, is_quoted)
-    above_numbers = (
-        len(below) > 1 and all(_NUMBER_OR_DATE.fullmatch("".join(row[at : at + 1])) for row in below)
-        for at in range(len(first))
-    )
+    columns = [["".join(row[at : at + 1]) for row in below] for at in range(len(first))]
+    stands_out = any(all(map(_NUMBER_OR_DATE.fullmatch, x)) or all(map(_is_sentence, x)) for x in columns)
     shares_a_name = any(cell and folded(cell) == folded(name) for cell, name in zip(first, names, strict=False))
-    if _are_names(first) and (shares_a_name or any(above_numbers)):
+    if _are_names(first) and (shares_a_name or (stands_out and len(below) > 1)):
         raise UsageError(
-            f"{context.name}, line {line}: this looks like a header, and --columns is for a table with none; "
-            "drop the flag, or delete the line"
+            f"{context.name}, line {line}: this looks like a header or a title, and --columns is for a table with "
+            "none; drop the flag or the line. If it is data, put the names in a line above it"
         )
     return Header(0, names, separator if len(names) > 1 else _NO_SEPARATOR, is_quoted, optional)
 

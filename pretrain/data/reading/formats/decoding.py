@@ -28,7 +28,7 @@ def text_chunks(chunks: Iterator[bytes], context: ReadContext) -> Iterator[str]:
 
 def likely_encodings(data: bytes) -> list[str]:
     """List the encodings that chardet can't choose between, the likeliest first; for binary data, none."""
-    sample = _LONG_ASCII.sub(rb"\1 \2", data)
+    sample = data if b"\0" in data else _LONG_ASCII.sub(rb"\1 \2", data)  # its share of zeros tells UTF-16
     guesses = chardet.detect_all(
         sample,
         ignore_threshold=True,
@@ -40,7 +40,10 @@ def likely_encodings(data: bytes) -> list[str]:
     is_weak = best < _LEAST_CONFIDENCE and guesses[0]["encoding"] != "Windows-1252"
     close = [x["encoding"] for x in guesses if x["encoding"] and (is_weak or x["confidence"] >= _CLOSE * best)]
     by_text = {sample.decode(name, "replace"): name for name in reversed(close)}
-    return [codecs.lookup(name).name for name in close if name in by_text.values()]
+    # A few stray zeros can pass for UTF-16 with no byte-order mark, in which the spaces would vanish.
+    lost = {name: sample.count(b" ") - text.count(" ") for text, name in by_text.items()}
+    names = (codecs.lookup(name).name for name in close if name in lost)
+    return [name for name in names if not name.endswith(("-le", "-be")) or 12 * max(lost.values()) < len(sample)]
 
 
 def _decoded(chunks: Iterator[bytes], context: ReadContext) -> Iterator[str]:
