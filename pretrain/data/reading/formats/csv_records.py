@@ -174,7 +174,7 @@ def _records(rows: Iterable[tuple[int, list[str], str]], header: Header, context
 def _are_merged_rows(text: str, header: Header) -> bool:
     """Tell whether two stray quotes have made one valid cell out of the rows between them."""
     rows = [line.split(header.separator) for line in text.split("\n")]
-    is_tabular = header.separator == "\t" or any(all(row[edge].isdigit() for row in rows) for edge in (0, -1))
+    is_tabular = any(all(row[edge].isdigit() for row in rows) for edge in (0, -1))
     return is_tabular and all(len(row) == len(header.cells) > 1 for row in rows)
 
 
