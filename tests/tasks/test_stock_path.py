@@ -1,5 +1,6 @@
 """A model that the packed path can't be trusted with is run by its stock class."""
 
+import csv
 import shutil
 
 import numpy as np
@@ -130,3 +131,14 @@ def test_a_pretraining_runs_dropout_and_length_dont_reach_fine_tuning(encoder, s
 def test_a_new_model_of_the_fast_recipe_has_its_architectures_dropout(tmp_path):
     run = train(**jobs.tiny(tmp_path, recipe="fast", arch="bert", dropout=None, num_iterations=1))
     assert files.read_json(run / "model" / "config.json")["hidden_dropout_prob"] == 0.1
+
+
+@FULL
+def test_a_causal_encoder_is_fine_tuned_as_its_stock_class_reads_each_text(encoder, settings, data, tmp_path):
+    source = with_keys(encoder("modernbert-mean"), tmp_path / "source", is_causal=True)
+    result = finetune(source, **settings(), checkpoint_dir=tmp_path)
+    pipeline = transformers.pipeline("text-classification", result["model"], top_k=None, device="cpu")
+    with (data / "test.csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    right = [x["score"] for row in rows for x in pipeline([row["text"]])[0] if x["label"] == row["label"]]
+    assert result["loss"] == pytest.approx(-np.log(right).mean(), abs=1e-5)
