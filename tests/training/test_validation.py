@@ -58,7 +58,7 @@ def test_patience_and_the_best_model_survive_a_resume_and_pruning(held_out, tmp_
     export(str(run), output=str(tmp_path / "step2"), step="2")
     assert run_case({"load_checkpoint_dir": str(run), "lr": 0, "stop_at": 4})[0] == 143
     train(load_checkpoint_dir=run)
-    assert checkpoints.kept_steps(run) == [5] and "--patience 3" in log[-1]
+    assert checkpoints.kept_steps(run) == [2, 5] and "--patience 3" in log[-1]
     assert "for 2 steps" in (run / "best" / "README.md").read_text()
     torch.testing.assert_close(weights(run / "best"), weights(tmp_path / "step2"), atol=0, rtol=0)
     train(load_checkpoint_dir=run)
