@@ -288,7 +288,7 @@ class Trainer:
         )
         self.reporter.log_validation(result, is_best)
         state.validated_step, self.examples = state.step, result.examples
-        is_stalled = not (is_best or is_learning) and self.task.trains_for_validation(state.furthest_share)
+        is_stalled = not (is_best or is_learning) and self._is_validated_as_trained()
         state.validations_without_gain = state.validations_without_gain + 1 if is_stalled else 0
         if is_best:
             self.saver.wait()  # that checkpoint may need the best model that is about to go
@@ -297,6 +297,12 @@ class Trainer:
                     exports.retire_best(self._run, state.best_step)
             state.best_score, state.best_step = result.score, state.step
             self._save_model(layout.BEST_MODEL)
+
+    def _is_validated_as_trained(self) -> bool:
+        """It is not in a causal first phase, nor while training has an attention window that the export lacks."""
+        task, step, share = self.task, self.state.step, self.state.furthest_share
+        trained, validated = (task.forward_options(step, share, x).get("window") for x in (False, True))
+        return trained == validated and task.trains_for_validation(share)
 
     def _judge_finetuning(self, result: EvalResult) -> bool:
         """Note whether the run has diverged. Return whether its loss is falling while the start still scores best."""

@@ -65,6 +65,12 @@ def test_patience_and_the_best_model_survive_a_resume_and_pruning(held_out, tmp_
     assert "already finished" in log[-1] and "--patience" in log[-1]
 
 
+def test_patience_waits_for_a_window_that_validation_lacks(held_out, tmp_path):
+    flags = {"attention_window": 2, "widen_from": 0.5, "widen_until": 0.5, "num_iterations": 12, "lr": 0}
+    run = train(**tiny(tmp_path, **flags, eval_every=1, patience=2, validation_dataset=held_out))
+    assert column(run, "step")[-1] == 7
+
+
 @pytest.mark.parametrize(
     ("arch", "within", "window"), [("modernbert", None, 2), ("modernbert", 30, 3), ("roberta", None, 2)]
 )
