@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-# In nats a token. A healthy run's loss on the probe wanders by a few hundredths.
+# In nats a token. A healthy run's loss on the probe wanders by far less.
 _CLEAR_RISE = 0.2
 
 

@@ -10,6 +10,7 @@ GIT_HASH, GIT_DIFF = "githash.log", "gitdiff.log"
 LOG, ERRORS = "train.log", "errors"
 METRICS, TENSORBOARD = "metrics.jsonl", "tb_dir"
 TRACKERS, TRACKER_STATE = "trackers", "trackers.json"
+PROBE = "probe.json"
 PROFILE = "profile_trace.json"
 TOKENIZER, FINAL_MODEL, BEST_MODEL = "tokenizer", "model", "best"
 CARD, SCORES, EXPORT_MANIFEST = "README.md", "scores.json", ".export.json"  # inside an exported model

@@ -111,7 +111,7 @@ class Trainer:
         """Score the first weights, with which the later ones are compared."""
         state, task = self.state, self.task
         is_pretraining = isinstance(self.engine.model, LanguageModel) and not task.load_best_model_at_end
-        self._probe = Probe(task, self.max_seq_length) if is_pretraining else None
+        self._probe = Probe(task, self.max_seq_length, self._run, self.ctx) if is_pretraining else None
         if state.step == 0 and task.eval_on_start:
             self._save_checkpoint()  # from here on the run needs no source model
         if state.step == 0 and (task.eval_on_start or task.load_best_model_at_end):

@@ -74,10 +74,12 @@ def test_other_ranks_measure_the_same_loss_and_go_back_together(ds_config, risen
 @pytest.mark.parametrize("held_out", [0.1, pytest.param(0, marks=pytest.mark.full)])
 def test_the_jump_after_the_causal_phase_is_no_rise(held_out, originals, tmp_path, log):
     flags = {"dataset": str(originals / "corpus.txt"), "recipe": "fast", "lr_schedule": "constant", "lr": 0.01}
-    flags |= {"causal_fraction": 0.9, "keep_checkpoints": 0, "validation_fraction": held_out, "num_iterations": 40}
+    flags |= {"causal_fraction": 0.8, "keep_checkpoints": 0, "validation_fraction": held_out, "num_iterations": 24}
+    flags |= {"whole_word_masking": True}
     run = train(**tiny(tmp_path, **FLAGS | flags))
     states = checkpoints.kept_states(run)
-    assert states[40].probe_loss > states[32].probe_loss + 0.5
+    assert states[24].probe_loss > states[16].probe_loss + 0.5
     assert not any("risen" in line or "far above" in line for line in log)
-    train(load_checkpoint_dir=run, lr=1e-3, num_iterations=41, keep_checkpoints=1)
-    assert "Resuming from step 40" in log and min(checkpoints.kept_steps(run)) >= 36
+    train(load_checkpoint_dir=run, lr=0, num_iterations=25, keep_checkpoints=1)
+    assert "Resuming from step 24" in log and min(checkpoints.kept_steps(run)) >= 20
+    assert checkpoints.read_state(run / "global_step25").probe_loss == states[24].probe_loss
