@@ -10,9 +10,9 @@ from benchmarks.measuring import print_table, trained
 from pretrain.config.levels import read_request
 from pretrain.data.sources import open_corpora
 from pretrain.data.tokenization import spellings
-from pretrain.model import hf_models
-from pretrain.model.language_model import LanguageModel
-from pretrain.model.pretrained import StoredModel
+from pretrain.model.heads.language_model import LanguageModel
+from pretrain.model.loading import hf_models
+from pretrain.model.loading.pretrained import StoredModel
 from pretrain.tasks.base.pretraining import build_task, summed_scores
 
 SOURCE = "distilbert/distilroberta-base"

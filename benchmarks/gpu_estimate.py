@@ -32,11 +32,12 @@ from pretrain.config.flags import Flags
 from pretrain.config.levels import read_request
 from pretrain.distributed.context import DistContext, init_distributed
 from pretrain.distributed.launch_env import LaunchEnv
-from pretrain.model import compilation, hf_models
+from pretrain.model import compilation
+from pretrain.model.heads.language_model import LanguageModel
 from pretrain.model.kernels import GpuKernels
-from pretrain.model.language_model import LanguageModel
+from pretrain.model.loading import hf_models
+from pretrain.model.losses.sampled_softmax import VocabularySampler
 from pretrain.model.packing import ForwardOptions
-from pretrain.model.sampled_loss import VocabularySampler
 
 META = torch.device("meta")
 FLAGS = {"recipe": "fast", "model_size": "base", "tokens_per_batch": 65536}

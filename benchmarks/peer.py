@@ -13,7 +13,7 @@ import transformers
 from benchmarks.baselines import has_bf16
 from pretrain.config.flags import ModelFlags
 from pretrain.config.levels import sizes
-from pretrain.model.hf_models import new_config
+from pretrain.model.loading.hf_models import new_config
 
 WARM_UP, DECAY = 0.06, 0.4
 

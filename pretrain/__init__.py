@@ -12,11 +12,11 @@ _HOMES = {
     "InfiniteIterator": "pretrain.data.sampler",
     "RobertaMLMModel": "pretrain.library",
     "collate_function": "pretrain.library",
-    "compare": "pretrain.training.compare",
+    "compare": "pretrain.comparison.compare",
     "create_data_iterator": "pretrain.library",
     "create_model": "pretrain.library",
     "embed": "pretrain.commands.inference",
-    "finetune": "pretrain.training.finetune",
+    "finetune": "pretrain.run.finetune",
     "masking_function": "pretrain.library",
     "predict": "pretrain.commands.inference",
 }

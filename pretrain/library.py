@@ -26,10 +26,10 @@ from pretrain.data.sampler import DataLoader, InfiniteIterator
 from pretrain.data.sources import open_corpora, tokenizer_for
 from pretrain.data.tokenization import BatchTokenizer, Vocabulary, shortened
 from pretrain.errors import UsageError
-from pretrain.model.architecture import USUAL_LENGTH, token_settings
+from pretrain.model.architectures import USUAL_LENGTH, token_settings
 from pretrain.model.architectures.roberta import ARCHITECTURE, roberta_config
-from pretrain.model.hf_models import with_dropout
-from pretrain.model.language_model import summed_loss
+from pretrain.model.heads.language_model import summed_loss
+from pretrain.model.loading.hf_models import with_dropout
 from pretrain.model.packing import PackedBatch, rounded
 
 Pair = tuple[list[int], list[int]]

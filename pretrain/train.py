@@ -24,8 +24,8 @@ def train(**flags: Any) -> Path:
     from pretrain.data.sources import open_corpora
     from pretrain.distributed.launch_env import launch_env
     from pretrain.experiment.logs import RunLog
+    from pretrain.run.job_config import read_job_config
     from pretrain.storage.cache_entries import used_by_a_job
-    from pretrain.training.job_config import read_job_config
 
     env = launch_env()
     with RunLog(env.rank).collecting() as log, ExitStack() as held:
@@ -35,8 +35,8 @@ def train(**flags: Any) -> Path:
         # A mistyped path is refused before torch is imported. A finished run needs no corpus.
         corpora = None if job.is_resume else open_corpora(data, data.streaming)
 
+        from pretrain.run.job import run_job
         from pretrain.tasks.base.pretraining import build_task
-        from pretrain.training.job import run_job
 
         def make_task(resumed: Any) -> Any:
             return build_task(job.flags, job.given, corpora or open_corpora(data, data.streaming), resumed)

@@ -13,7 +13,7 @@ import torch
 
 from pretrain.backend import flat_step
 from pretrain.checkpoint import saver
-from pretrain.model.language_model import LanguageModel
+from pretrain.model.heads.language_model import LanguageModel
 from pretrain.training import auto_microbatch
 
 

@@ -4,7 +4,7 @@ import gc
 import importlib
 
 gc.disable()
-for name in ("torch", "transformers.models.roberta.modeling_roberta", "pretrain.training.job", "tests.case_runner"):
+for name in ("torch", "transformers.models.roberta.modeling_roberta", "pretrain.run.job", "tests.case_runner"):
     importlib.import_module(name)
 importlib.import_module("pretrain.backend.compat").import_deepspeed()
 importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")  # each engine imports it, and it imports Inductor

@@ -83,7 +83,7 @@ def prepare(**values: Any) -> None:
         raise UsageError("--streaming tokenises while it trains, so there is nothing to prepare; drop the flag")
     cache, corpora = cache_folder(flags.cache_dir), open_corpora(flags)
     if flags.init_from:
-        from pretrain.model import model_init
+        from pretrain.model.loading import model_init
 
         spec = model_init.from_pretrained(flags, request.given, str(flags.tokenizer), flags.max_seq_length)
         flags, tokenizer = replace(flags, **spec.flag_values), spec.tokenizer

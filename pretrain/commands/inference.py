@@ -31,7 +31,7 @@ def _task_scores(model: str, task: str, flags: EvaluateFlags, given: list[str]) 
     kind.check_given(task, given)
     evaluation = kind(flags)
 
-    from pretrain.model.pretrained import StoredModel
+    from pretrain.model.loading.pretrained import StoredModel
 
     stored = StoredModel(model, any_kind=True).checked()
     evaluation.check(stored)
@@ -112,7 +112,7 @@ def embed(model: str | os.PathLike[str], **flags: Any) -> dict[str, Any]:
     sources, output = opened(settings)
 
     from pretrain.inference.embed import Embedder
-    from pretrain.model.pretrained import StoredModel
+    from pretrain.model.loading.pretrained import StoredModel
 
     stored = StoredModel(os.fspath(model), any_kind=True).checked()
     embedder = Embedder(stored, settings.device, settings.max_seq_length, settings.pooling, settings.layers)

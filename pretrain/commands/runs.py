@@ -60,7 +60,7 @@ def export(run_path: str, **values: Any) -> None:
 def _export_checkpoint(run: RunDirectory, checkpoint: Path, folder: Path) -> None:
     from pretrain.backend import unpickling
     from pretrain.backend.shards import SavedState
-    from pretrain.model import hf_models, model_init
+    from pretrain.model.loading import hf_models, model_init
 
     unpickling.check(checkpoint)
     with hf_models.quiet_transformers():

@@ -3,14 +3,14 @@
 from typing import Any
 
 from pretrain.commands import Command, print_json, printing_json
+from pretrain.comparison.compare import COMPARE_FLAGS, compare, comparison_table
 from pretrain.config.finetune_flags import FINETUNE_FLAGS
 from pretrain.config.flags import Flags
 from pretrain.config.spec import parse_values
 from pretrain.distributed.launch_env import launch_env
 from pretrain.planning.flags import PlanFlags
+from pretrain.run.finetune import finetune
 from pretrain.train import train
-from pretrain.training.compare import COMPARE_FLAGS, compare, comparison_table
-from pretrain.training.finetune import finetune
 
 
 def _compare(*models: str, **values: Any) -> None:

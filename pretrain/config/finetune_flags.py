@@ -10,13 +10,14 @@ from pretrain.config.spec import Range, Resume, above, at_least, below_one, flag
 from pretrain.errors import UsageError
 
 _FREE, _BY_CONTENT = Resume.FREE, Resume.BY_CONTENT
+_SHARED_BY_TASKS = ("base", "summarization")
 _POWER = at_least(-10, up_to=10)
 _BERT_LR, _BERT_WIDTH, _HIGHEST_LR = 5e-5, 768, 1e-3
 
 
 def finetuning_task_names() -> tuple[str, ...]:
     """List the modules of pretrain.tasks that --task can name. Those that end in `_lm` are for pretraining."""
-    return tuple(name for name in modules_in("tasks") if name != "base" and not name.endswith("_lm"))
+    return tuple(name for name in modules_in("tasks") if name not in _SHARED_BY_TASKS and not name.endswith("_lm"))
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from pretrain.data.reading import Source
 from pretrain.errors import UsageError
 from pretrain.inference.io import checked_output, chunks, json_line, replacing_file
 from pretrain.inference.sentence_vectors import SentenceEncoder
-from pretrain.model.pretrained import StoredModel
-from pretrain.model.vector_settings import VectorSettings, require_dense, vector_settings
+from pretrain.model.loading.pretrained import StoredModel
+from pretrain.model.loading.vector_settings import VectorSettings, require_dense, vector_settings
 
 
 class Embedder:

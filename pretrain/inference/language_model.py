@@ -15,9 +15,9 @@ from pretrain.data.reading import Source
 from pretrain.data.tokenization import Vocabulary
 from pretrain.distributed.hardware import named_device
 from pretrain.errors import UsageError
-from pretrain.model.hf_models import longest_input
-from pretrain.model.language_model import LanguageModel, logits
-from pretrain.model.pretrained import StoredModel
+from pretrain.model.heads.language_model import LanguageModel, logits
+from pretrain.model.loading.hf_models import longest_input
+from pretrain.model.loading.pretrained import StoredModel
 from pretrain.tasks.base.pretraining import mean_scores, summed_scores, tokens_at_once
 from pretrain.terminal import ProgressBar
 

@@ -14,11 +14,11 @@ from pretrain.data.tokenization import Vocabulary
 from pretrain.data.tokenization.encoder import BatchTokenizer
 from pretrain.distributed.hardware import keeping_freed_memory, named_device
 from pretrain.errors import RunFailed, UsageError
-from pretrain.model.architecture import architecture_of
-from pretrain.model.hf_models import longest_input
-from pretrain.model.language_model import logits
+from pretrain.model.architectures import architecture_of
+from pretrain.model.heads.language_model import logits
+from pretrain.model.loading.hf_models import longest_input
+from pretrain.model.loading.pretrained import StoredModel
 from pretrain.model.packing import PackedBatch
-from pretrain.model.pretrained import StoredModel
 from pretrain.tasks.base.prediction import tokens_at_once
 from pretrain.terminal import ProgressBar
 

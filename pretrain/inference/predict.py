@@ -15,8 +15,8 @@ from pretrain.distributed.hardware import named_device
 from pretrain.errors import UsageError
 from pretrain.inference.io import chunks, json_line, replacing_file
 from pretrain.inference.sentence_vectors import SentenceEncoder
-from pretrain.model.pretrained import StoredModel
-from pretrain.model.vector_settings import VectorSettings, stated_settings, vector_settings
+from pretrain.model.loading.pretrained import StoredModel
+from pretrain.model.loading.vector_settings import VectorSettings, stated_settings, vector_settings
 from pretrain.tasks.embedding import Embedding
 
 

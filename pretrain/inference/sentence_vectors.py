@@ -19,12 +19,12 @@ from pretrain.data.tokenization import shortened_input
 from pretrain.distributed.hardware import named_device
 from pretrain.errors import RunFailed
 from pretrain.inference.untrained import UntrainedModel
-from pretrain.model.architecture import architecture_of
-from pretrain.model.hf_models import quiet_transformers
+from pretrain.model.architectures import architecture_of
+from pretrain.model.heads.pooling import POOLINGS
+from pretrain.model.loading.hf_models import quiet_transformers
+from pretrain.model.loading.pretrained import StoredModel
+from pretrain.model.loading.vector_settings import Role, VectorSettings
 from pretrain.model.packing import PackedBatch, padded
-from pretrain.model.pooling import POOLINGS
-from pretrain.model.pretrained import StoredModel
-from pretrain.model.vector_settings import Role, VectorSettings
 from pretrain.tasks.base.prediction import tokens_at_once
 
 

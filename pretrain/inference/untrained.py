@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from pretrain.model.hf_models import new_model
-from pretrain.model.pretrained import StoredModel
+from pretrain.model.loading.hf_models import new_model
+from pretrain.model.loading.pretrained import StoredModel
 
 
 class UntrainedModel(StoredModel):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pretrain.batch import Batch
 from pretrain.model import kernels
-from pretrain.model.architecture import architecture_of
+from pretrain.model.architectures import architecture_of
 from pretrain.model.packing import ForwardOptions, PackedBatch, shaped_for
 
 _STAND_IN = Batch(np.zeros(2, np.int64), np.array([2]), np.array([0]), np.array([0]))

@@ -11,8 +11,8 @@ from loguru import logger
 from pretrain.config.batch import BatchPlan
 from pretrain.config.flags import DataFlags, Flags
 from pretrain.data.tokenization import load_tokenizer
-from pretrain.model import hf_models, model_init
-from pretrain.model.language_model import LanguageModel
+from pretrain.model.heads.language_model import LanguageModel
+from pretrain.model.loading import hf_models, model_init
 from pretrain.planning.flags import Machines
 from pretrain.planning.text import Text
 

@@ -1,4 +1,4 @@
-"""This is the task registry. Each module here, but `base`, defines one `TASK` and is found by its name."""
+"""Each module here defines one `TASK`, which is found by its name. `base` and `summarization` hold what they share."""
 
 import importlib
 from typing import Any
@@ -12,7 +12,7 @@ def task_class(name: str) -> Any:
 
 def pretraining_task(config: Any) -> Any:
     """Find the task that pretrains a model of this config."""
-    from pretrain.model.hf_models import is_causal
+    from pretrain.model.loading.hf_models import is_causal
 
     return task_class("causal_lm" if is_causal(config) else "masked_lm")
 

@@ -23,15 +23,16 @@ from pretrain.errors import UsageError
 from pretrain.experiment import layout
 from pretrain.experiment.card import CardText, model_card
 from pretrain.experiment.directory import RunDirectory
-from pretrain.model import encoder_decoder, hf_models, prefix_lm
-from pretrain.model.model_init import ModelSpec
-from pretrain.model.pretrained import StoredModel
-from pretrain.model.seq2seq import Seq2Seq
-from pretrain.tasks.base import EvalResult, generation
+from pretrain.model.heads import encoder_decoder, prefix_lm
+from pretrain.model.heads.seq2seq import Seq2Seq
+from pretrain.model.loading import hf_models
+from pretrain.model.loading.model_init import ModelSpec
+from pretrain.model.loading.pretrained import StoredModel
+from pretrain.tasks.base import EvalResult
 from pretrain.tasks.base.finetuning import VALIDATION_TOKENS, own_groups
 from pretrain.tasks.base.prediction import TaskPredictor, tokens_at_once
-from pretrain.tasks.base.summarization import Summarization
-from pretrain.tasks.base.summary_examples import SummaryEncoder
+from pretrain.tasks.summarization import Summarization, generation
+from pretrain.tasks.summarization.examples import SummaryEncoder
 
 # A new decoder has everything to learn, and the encoder much to lose.
 _NEW_DECODER_FACTOR, _HIGHEST_DECODER_LR = 10, 1e-3

@@ -11,7 +11,7 @@ from pretrain.data.reading import Corpus
 from pretrain.data.tokenization import Vocabulary
 from pretrain.errors import UsageError
 from pretrain.experiment.card import CardText
-from pretrain.model.model_init import ModelSpec
+from pretrain.model.loading.model_init import ModelSpec
 from pretrain.tasks.base.pretraining import Pretraining
 
 

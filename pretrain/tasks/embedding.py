@@ -38,11 +38,11 @@ from pretrain.errors import UsageError
 from pretrain.experiment import layout
 from pretrain.experiment.card import CardText
 from pretrain.experiment.directory import RunDirectory
-from pretrain.model import hf_models
-from pretrain.model.bi_encoder import BiEncoder
-from pretrain.model.model_init import ModelSpec
-from pretrain.model.pretrained import StoredModel
-from pretrain.model.vector_settings import VectorSettings, vector_settings, write_vector_settings
+from pretrain.model.heads.bi_encoder import BiEncoder
+from pretrain.model.loading import hf_models
+from pretrain.model.loading.model_init import ModelSpec
+from pretrain.model.loading.pretrained import StoredModel
+from pretrain.model.loading.vector_settings import VectorSettings, vector_settings, write_vector_settings
 from pretrain.tasks.base import EvalResult
 from pretrain.tasks.base.finetuning import VALIDATION_TOKENS, Finetuning, LogitsOf, own_groups
 from pretrain.tasks.base.gradient_cache import cached_losses

@@ -17,12 +17,12 @@ from pretrain.config.finetune_flags import LabelledFlags
 from pretrain.data.labelled.items import Item, LabelledData
 from pretrain.data.labelled.summaries import joined
 from pretrain.experiment.card import CardText
-from pretrain.model.classifier import SpanClassifier
+from pretrain.model.heads.classifier import SpanClassifier
 from pretrain.tasks.base.prediction import LogitsPredictor
-from pretrain.tasks.base.rouge import greedy_oracle, ngrams, words
 from pretrain.tasks.base.scores import rounded
-from pretrain.tasks.base.summarization import Summarization
-from pretrain.tasks.base.summary_examples import SentenceEncoder
+from pretrain.tasks.summarization import Summarization
+from pretrain.tasks.summarization.examples import SentenceEncoder
+from pretrain.tasks.summarization.rouge import greedy_oracle, ngrams, words
 
 _EXAMPLE = """import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer

@@ -13,7 +13,7 @@ from pretrain.data.labelled.classes import require_known
 from pretrain.data.labelled.items import Item
 from pretrain.data.labelled.label_sets import LabelSetReader
 from pretrain.experiment.card import CardText
-from pretrain.model.classifier import output_layer
+from pretrain.model.heads.classifier import output_layer
 from pretrain.tasks.base.finetuning import Finetuning, LogitsOf
 from pretrain.tasks.base.scores import multilabel_scores, rounded
 

@@ -19,10 +19,10 @@ from pretrain.data.labelled.items import Item
 from pretrain.data.labelled.scores import ScoreReader
 from pretrain.experiment import layout
 from pretrain.experiment.card import CardText
-from pretrain.model.classifier import output_layer
-from pretrain.model.hf_models import empty_model
-from pretrain.model.model_init import ModelSpec
-from pretrain.model.pretrained import StoredModel
+from pretrain.model.heads.classifier import output_layer
+from pretrain.model.loading.hf_models import empty_model
+from pretrain.model.loading.model_init import ModelSpec
+from pretrain.model.loading.pretrained import StoredModel
 from pretrain.tasks.base.finetuning import Finetuning, LogitsOf
 from pretrain.tasks.base.scores import regression_scores
 

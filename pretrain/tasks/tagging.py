@@ -20,8 +20,8 @@ from pretrain.data.labelled.words import WORD_PATTERN, split_words, word_tokeniz
 from pretrain.data.tokenization import Vocabulary
 from pretrain.experiment import layout
 from pretrain.experiment.card import CardText
-from pretrain.model.classifier import TokenClassifier
-from pretrain.model.model_init import ModelSpec
+from pretrain.model.heads.classifier import TokenClassifier
+from pretrain.model.loading.model_init import ModelSpec
 from pretrain.tasks.base.finetuning import Finetuning, LogitsOf
 from pretrain.tasks.base.scores import rounded, tagging_scores
 

@@ -1,1 +1,1 @@
-"""This package holds the trainer and the job around it: set-up, schedules, signals and reporting."""
+"""This package holds the training loop, with its schedule, health checks, validation and reports."""

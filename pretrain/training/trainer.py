@@ -23,11 +23,11 @@ from pretrain.distributed.context import DistContext
 from pretrain.errors import RunDiverged
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
-from pretrain.model.language_model import LanguageModel
+from pretrain.model.heads.language_model import LanguageModel
+from pretrain.run.next_steps import Examples
 from pretrain.tasks.base import EvalResult, Task
 from pretrain.training import auto_compile
 from pretrain.training.advice import way_back
-from pretrain.training.next_steps import Examples
 from pretrain.training.prefetch import BatchPrefetcher, StepBatches
 from pretrain.training.probe import Probe
 from pretrain.training.reporting import Reporter

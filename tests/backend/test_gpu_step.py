@@ -15,7 +15,7 @@ from pretrain.backend.engine import Engine
 from pretrain.config.deepspeed_file import offloads
 from pretrain.config.flags import Flags
 from pretrain.distributed.collectives import Collectives
-from pretrain.model import hf_models
+from pretrain.model.loading import hf_models
 from pretrain.model.main_grad import MainGrad, MainGrads
 from pretrain.train import train
 from tests.backend.gpu_paths import gpu_step

@@ -4,7 +4,8 @@ import transformers
 
 from pretrain.backend.muon import orthogonalised
 from pretrain.backend.shards import SavedState
-from pretrain.model import hf_models, packed_model
+from pretrain.model import packed_model
+from pretrain.model.loading import hf_models
 from pretrain.model.packed_model import PackedModel
 from pretrain.train import train
 from tests.jobs import tiny

@@ -6,8 +6,8 @@ import torch
 from pretrain import UsageError, files
 from pretrain.backend.compat import import_deepspeed
 from pretrain.distributed.hardware import named_device, native_precisions
+from pretrain.run.job_config import read_job_config
 from pretrain.train import train
-from pretrain.training.job_config import read_job_config
 from pretrain.training.schedule import Schedule, warmup_steps
 from tests.case_runner import run_case
 from tests.jobs import assert_same_run, column, tiny

@@ -13,7 +13,7 @@ from pretrain.config.deepspeed_file import filled_in
 from pretrain.config.flags import Flags
 from pretrain.config.levels import read_request
 from pretrain.config.spec import describe_flags, specs_of, split_words
-from pretrain.training.job_config import read_job_config
+from pretrain.run.job_config import read_job_config
 from tests.jobs import ROOT
 
 

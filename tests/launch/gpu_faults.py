@@ -12,8 +12,8 @@ import torch.distributed as dist
 from pretrain.backend.engine import Engine
 from pretrain.cli import main
 from pretrain.distributed.transfers import Marker
+from pretrain.run.setup import Setup
 from pretrain.training import auto_microbatch
-from pretrain.training.setup import Setup
 from tests.faults import changed_forward, is_last_rank
 
 # In the form of torch's C10D_NCCL_CHECK.

@@ -13,7 +13,6 @@ from pretrain import UsageError
 from pretrain.config.checks import architecture_names
 from pretrain.config.flags import AdaptationFlags
 from pretrain.data.tokenization import train_tokenizer
-from pretrain.model import hf_models
 from pretrain.model.adaptation.calibration import Calibration
 from pretrain.model.adaptation.distilbert import as_bert
 from pretrain.model.adaptation.distillation import Student, Teacher
@@ -23,6 +22,7 @@ from pretrain.model.adaptation.pruning import pruned
 from pretrain.model.adaptation.sizes import with_sizes
 from pretrain.model.adaptation.source import converted
 from pretrain.model.adaptation.vocabulary import with_vocabulary
+from pretrain.model.loading import hf_models
 from tests.data.tokenization.conftest import ENGLISH
 from tests.model.test_parity import assert_same, batch_for, loss_and_gradients, make, padded
 

@@ -9,11 +9,11 @@ from pretrain.data.duplicates import with_duplicates
 from pretrain.data.masking import as_causal
 from pretrain.data.tokenization import Vocabulary
 from pretrain.model.compilation import Compiler
+from pretrain.model.heads.language_model import LanguageModel
 from pretrain.model.kernels import CpuKernels, GpuKernels
-from pretrain.model.language_model import LanguageModel
+from pretrain.model.losses.sampled_softmax import VocabularySampler
 from pretrain.model.packed_model import PackedModel
 from pretrain.model.packing import ForwardOptions, fixed_shape_for, shaped_for
-from pretrain.model.sampled_loss import VocabularySampler
 from pretrain.train import train
 from tests.backend.gpu_paths import compiling
 from tests.jobs import assert_same_run, tiny

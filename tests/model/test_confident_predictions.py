@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from pretrain.batch import Batch
-from pretrain.model import blocked_head, head
+from pretrain.model.losses import blocked_cross_entropy, fused_cross_entropy
+from pretrain.model.losses.sampled_softmax import VocabularySampler, sampled_cross_entropy
 from pretrain.model.packing import PackedBatch
-from pretrain.model.sampled_loss import VocabularySampler, sampled_cross_entropy
 
 WORDS = 4097  # the blocked head's last block is one word
 TARGETS = torch.tensor([0, 2500, WORDS - 1])
@@ -21,10 +21,10 @@ def sampled(hidden, weight, bias, targets):
 
 
 HEADS = {
-    "bf16": (head.summed_cross_entropy, torch.bfloat16, 1e-2),
-    "fp16": (head.summed_cross_entropy, torch.float16, 5e-3),
-    "fp32": (head.summed_cross_entropy, torch.float32, 1e-4),
-    "blocked fp32": (lambda *inputs: blocked_head.summed_cross_entropy(*inputs, None), torch.float32, 1e-4),
+    "bf16": (fused_cross_entropy.summed_cross_entropy, torch.bfloat16, 1e-2),
+    "fp16": (fused_cross_entropy.summed_cross_entropy, torch.float16, 5e-3),
+    "fp32": (fused_cross_entropy.summed_cross_entropy, torch.float32, 1e-4),
+    "blocked fp32": (lambda *inputs: blocked_cross_entropy.summed_cross_entropy(*inputs, None), torch.float32, 1e-4),
     "sampled bf16": (sampled, torch.bfloat16, 1e-2),
     "sampled fp32": (sampled, torch.float32, 1e-4),
 }

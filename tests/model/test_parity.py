@@ -16,16 +16,18 @@ from pretrain.data.masking import Masking, NextToken
 from pretrain.data.rng import splitmix64
 from pretrain.data.sequences import Sequences
 from pretrain.data.tokenization import Vocabulary
-from pretrain.model import attention, blocked_head, head, hf_models, kernels, sampled_loss
+from pretrain.model import attention, kernels
 from pretrain.model.attention import blocks, varlen
 from pretrain.model.compilation import Compiler
-from pretrain.model.hf_models import write_model
+from pretrain.model.heads.language_model import LanguageModel
 from pretrain.model.kernels import GpuKernels, cpu
-from pretrain.model.language_model import LanguageModel
+from pretrain.model.loading import hf_models
+from pretrain.model.loading.hf_models import write_model
+from pretrain.model.loading.model_init import init_weights
+from pretrain.model.losses import blocked_cross_entropy, fused_cross_entropy, sampled_softmax
+from pretrain.model.losses.sampled_softmax import VocabularySampler
 from pretrain.model.main_grad import MainGrad
-from pretrain.model.model_init import init_weights
 from pretrain.model.packing import AttentionPattern, ForwardOptions, PackedBatch
-from pretrain.model.sampled_loss import VocabularySampler
 
 ARCHS = architecture_names()
 LENGTHS = (3, 200, 17, 2, 131, 64)  # ModernBERT's window is 64 to each side
@@ -92,10 +94,12 @@ def test_loss_and_gradients_equal_the_stock_class(arch, way, tokenizer, monkeypa
     if way == "buckets":
         monkeypatch.setattr(kernels, "for_device", lambda device: kernels.GpuKernels())
     if way == "vocabulary in blocks":
-        monkeypatch.setattr(blocked_head, "_WORDS_PER_BLOCK", 70)
+        monkeypatch.setattr(blocked_cross_entropy, "_WORDS_PER_BLOCK", 70)
     if way == "head in chunks":
-        monkeypatch.setattr(blocked_head, "summed_cross_entropy", lambda *x: head.summed_cross_entropy(*x[:4]))
-        monkeypatch.setattr(head, "_ELEMENTS_PER_CHUNK", 2000)
+        monkeypatch.setattr(
+            blocked_cross_entropy, "summed_cross_entropy", lambda *x: fused_cross_entropy.summed_cross_entropy(*x[:4])
+        )
+        monkeypatch.setattr(fused_cross_entropy, "_ELEMENTS_PER_CHUNK", 2000)
     assert_same(ours(stock, batch, recompute=way == "recomputed"), theirs(stock, batch))
 
 
@@ -124,12 +128,12 @@ def test_stacking_takes_fewer_products_and_changes_no_dropout_mask(window, token
 
 
 def test_the_blocked_head_bears_logits_far_apart(monkeypatch):
-    monkeypatch.setattr(blocked_head, "_WORDS_PER_BLOCK", 16)
+    monkeypatch.setattr(blocked_cross_entropy, "_WORDS_PER_BLOCK", 16)
     torch.manual_seed(0)
     hidden, weight, bias = ((10 * torch.randn(*shape)).requires_grad_() for shape in ((9, 8), (50, 8), (50,)))
     targets = torch.tensor([0, 49, 7, 7, 30, 16])
     losses = (
-        blocked_head.summed_cross_entropy(hidden, weight, bias, targets, None),
+        blocked_cross_entropy.summed_cross_entropy(hidden, weight, bias, targets, None),
         F.cross_entropy(F.linear(hidden, weight, bias)[:6], targets, reduction="sum"),
     )
     found, expected = ((loss, *torch.autograd.grad(loss, (hidden, weight, bias))) for loss in losses)
@@ -214,8 +218,8 @@ def test_aligning_the_vocabulary_changes_no_loss_or_gradient(has_bias, dtype):
     hidden, weight, bias = (torch.randn(*shape, dtype=dtype, requires_grad=True) for shape in ((9, 8), (50, 8), (50,)))
     inputs, targets = (hidden, weight, bias)[: 2 + has_bias], torch.tensor([0, 49, 7, 7, 30, 16])
     plain = (weight, bias if has_bias else None)
-    aligned = head.with_aligned_vocabulary(*plain)
-    losses = [head.summed_cross_entropy(hidden, *projection, targets) for projection in (aligned, plain)]
+    aligned = fused_cross_entropy.with_aligned_vocabulary(*plain)
+    losses = [fused_cross_entropy.summed_cross_entropy(hidden, *projection, targets) for projection in (aligned, plain)]
     assert len(aligned[0]) == 64
     torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, inputs)) for loss in losses))
 
@@ -329,7 +333,7 @@ def test_the_fused_sampled_loss_equals_cross_entropy_over_the_target_and_the_sam
     packed = PackedBatch(Batch(np.arange(30), np.array([30]), np.arange(30), targets), torch.device("cpu"))
     # The last two rows of the hidden states are padding.
     inputs = [(torch.randn(shape) / 2).to(dtype).requires_grad_() for shape in [(32, 16), (100, 16), (100,)]]
-    found = sampled_loss.sampled_cross_entropy(*inputs, packed, sample)
+    found = sampled_softmax.sampled_cross_entropy(*inputs, packed, sample)
 
     hidden, weight, bias = exact = [x.detach().double().requires_grad_() for x in inputs]
     logits, is_own = F.linear(hidden[:30], weight, bias), torch.from_numpy(sample.ids == targets[:, None])

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from pretrain import files
-from pretrain.model.rescaling import rescaled
+from pretrain.model.loading.rescaling import rescaled
 from pretrain.train import train
 from tests.jobs import tiny, weights
 

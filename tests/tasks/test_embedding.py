@@ -20,8 +20,8 @@ from pretrain.data.labelled.contrastive import ContrastiveEncoder, CountingLoade
 from pretrain.data.labelled.items import Item
 from pretrain.data.rng import splitmix64
 from pretrain.experiment import layout
-from pretrain.model.bi_encoder import BiEncoder
-from pretrain.model.vector_settings import VectorSettings, write_vector_settings
+from pretrain.model.heads.bi_encoder import BiEncoder
+from pretrain.model.loading.vector_settings import VectorSettings, write_vector_settings
 from pretrain.tasks.embedding import Embedding, similarities
 from tests import forks, jobs
 from tests.case_runner import stopping_at

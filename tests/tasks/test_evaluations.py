@@ -16,7 +16,7 @@ from pretrain import UsageError
 from pretrain.commands.inference import evaluate
 from pretrain.inference.evaluation.retrieval import TopDocuments, ndcg, recall
 from pretrain.inference.likelihood import SentenceScorer
-from pretrain.model.pretrained import StoredModel
+from pretrain.model.loading.pretrained import StoredModel
 from tests.tasks.conftest import labelled_rows
 
 TEXTS = list(dict.fromkeys(text for text, _ in labelled_rows(400, "evaluation")))

@@ -7,9 +7,9 @@ import transformers
 
 from pretrain import RunStopped, UsageError, compare, finetune
 from pretrain.commands.runs import export
+from pretrain.comparison.compare import comparison_table
 from pretrain.experiment.overview import describe_runs
 from pretrain.train import train
-from pretrain.training.compare import comparison_table
 from tests import jobs
 from tests.case_runner import stopping_at
 

@@ -13,7 +13,7 @@ from pretrain.commands.runs import export
 from pretrain.config.finetune_flags import LabelledFlags
 from pretrain.data.labelled.examples import TextEncoder
 from pretrain.data.labelled.items import Item
-from pretrain.model.classifier import output_layer
+from pretrain.model.heads.classifier import output_layer
 from pretrain.tasks import task_class
 from pretrain.tasks.base.scores import multilabel_scores, regression_scores
 from tests import jobs

@@ -17,8 +17,8 @@ from pretrain.data.labelled.items import Item
 from pretrain.inference.evaluation.retrieval import ndcg
 from pretrain.inference.sentence_vectors import SentenceEncoder
 from pretrain.inference.untrained import UntrainedModel
-from pretrain.model.pretrained import StoredModel
-from pretrain.model.vector_settings import vector_settings
+from pretrain.model.loading.pretrained import StoredModel
+from pretrain.model.loading.vector_settings import vector_settings
 from pretrain.train import train
 from tests.tasks.test_evaluations import TEXTS, beir, write_lines
 from tests.tasks.test_predict_embed import records

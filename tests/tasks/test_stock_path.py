@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from pretrain import UsageError, embed, files, finetune
 from pretrain.commands.runs import export
 from pretrain.experiment.directory import RunDirectory
-from pretrain.model import model_init
-from pretrain.model.architecture import architecture_of
-from pretrain.model.pretrained import StoredModel
+from pretrain.model.architectures import architecture_of
+from pretrain.model.loading import model_init
+from pretrain.model.loading.pretrained import StoredModel
 from pretrain.train import train
 from tests import jobs
 from tests.tasks.test_evaluations import TEXTS, write_lines

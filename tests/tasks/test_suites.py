@@ -11,12 +11,12 @@ from loguru import logger
 
 from pretrain import RunFailed, RunStopped, UsageError, compare, finetune
 from pretrain.commands.inference import evaluate
+from pretrain.comparison.card_section import CardSection
+from pretrain.comparison.compare import comparison_table
+from pretrain.comparison.suite import read_suite
 from pretrain.experiment.overview import describe_runs
-from pretrain.model.hf_models import new_model
-from pretrain.model.pretrained import StoredModel
-from pretrain.training.card_section import CardSection
-from pretrain.training.compare import comparison_table
-from pretrain.training.suite import read_suite
+from pretrain.model.loading.hf_models import new_model
+from pretrain.model.loading.pretrained import StoredModel
 from tests import forks, jobs
 from tests.tasks.conftest import labelled_rows
 

@@ -9,9 +9,9 @@ import torch
 
 from pretrain import RunStopped, UsageError, compare, finetune, predict
 from pretrain.commands.runs import export
-from pretrain.tasks.base.rouge import ROUGES, rouge_scores
+from pretrain.comparison.compare import comparison_table
+from pretrain.tasks.summarization.rouge import ROUGES, rouge_scores
 from pretrain.train import train
-from pretrain.training.compare import comparison_table
 from tests import forks, jobs
 from tests.case_runner import stopping_at
 from tests.tasks.ranks import finetune_all

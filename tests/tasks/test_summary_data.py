@@ -10,9 +10,9 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from pretrain import UsageError, finetune
 from pretrain.data.labelled.summaries import joined, split_sentences
-from pretrain.tasks.base.rouge import ROUGES, greedy_oracle, rouge_scores
-from pretrain.tasks.base.summary_examples import sentence_windows
 from pretrain.tasks.extractive_summary import best_sentences
+from pretrain.tasks.summarization.examples import sentence_windows
+from pretrain.tasks.summarization.rouge import ROUGES, greedy_oracle, rouge_scores
 from tests import jobs
 
 TASK = "extractive_summary"

@@ -6,7 +6,7 @@ import torch
 from pretrain import files
 from pretrain.backend.muon import orthogonalised
 from pretrain.config.flags import Flags
-from pretrain.model.window import window_at
+from pretrain.model.attention.window import window_at
 from pretrain.train import train
 from pretrain.training.schedule import Schedule, warmup_steps
 from tests.case_runner import run_case

@@ -11,7 +11,7 @@ from pretrain.config.spec import at_least, flag
 from pretrain.errors import UsageError
 
 if TYPE_CHECKING:
-    from pretrain.model.pretrained import StoredModel
+    from pretrain.model.loading.pretrained import StoredModel
 
 NAMES = tuple(name for name in modules_in("inference/evaluation") if name != "base")
 _COMMON_FLAGS = ("task", "dataset", "encoding", "columns", "max_bad_records", "max_seq_length", "device", "cache_dir")

@@ -16,7 +16,7 @@ from pretrain.inference.evaluation.base import EvaluateFlags, Evaluation
 
 if TYPE_CHECKING:
     from pretrain.inference.likelihood import SentenceScorer
-    from pretrain.model.pretrained import StoredModel
+    from pretrain.model.loading.pretrained import StoredModel
 
 
 class Pair(NamedTuple):

@@ -17,7 +17,7 @@ from pretrain.inference.evaluation.base import EvaluateFlags, Evaluation
 from pretrain.terminal import ProgressBar
 
 if TYPE_CHECKING:
-    from pretrain.model.pretrained import StoredModel
+    from pretrain.model.loading.pretrained import StoredModel
 
 _NDCG_DEPTH, _RECALL_DEPTH = 10, 100
 _DOCUMENTS_AT_ONCE = 256
@@ -39,13 +39,13 @@ class Retrieval(Evaluation):
             )
 
     def check(self, model: "StoredModel") -> None:
-        from pretrain.model.vector_settings import require_bi_encoder
+        from pretrain.model.loading.vector_settings import require_bi_encoder
 
         require_bi_encoder(model, self.flags.max_seq_length)
 
     def run(self, model: "StoredModel", device: str) -> dict[str, Any]:
         from pretrain.inference.sentence_vectors import SentenceEncoder
-        from pretrain.model.vector_settings import vector_settings
+        from pretrain.model.loading.vector_settings import vector_settings
 
         data, encoder = self._data, SentenceEncoder(model, device, vector_settings(model, self.flags.max_seq_length))
         # One more is kept, since a query's own document may be among them.

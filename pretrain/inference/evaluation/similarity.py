@@ -14,7 +14,7 @@ from pretrain.inference.evaluation.base import EvaluateFlags, Evaluation
 from pretrain.terminal import ProgressBar
 
 if TYPE_CHECKING:
-    from pretrain.model.pretrained import StoredModel
+    from pretrain.model.loading.pretrained import StoredModel
 
 _PAIRS_AT_ONCE = 512
 # Rounding keeps the float error of equal cosines from ranking them.
@@ -44,7 +44,7 @@ class Similarity(Evaluation):
         self.identity = files.digest([pair.texts for pair in self._pairs], self._scores)
 
     def check(self, model: "StoredModel") -> None:
-        from pretrain.model.vector_settings import require_bi_encoder
+        from pretrain.model.loading.vector_settings import require_bi_encoder
 
         require_bi_encoder(model, self.flags.max_seq_length)
 
@@ -52,7 +52,7 @@ class Similarity(Evaluation):
         from scipy.stats import spearmanr
 
         from pretrain.inference.sentence_vectors import SentenceEncoder, unit_vectors
-        from pretrain.model.vector_settings import vector_settings
+        from pretrain.model.loading.vector_settings import vector_settings
 
         encoder, cosines = SentenceEncoder(model, device, vector_settings(model, self.flags.max_seq_length)), []
         with ProgressBar("Embedding", len(self._pairs)) as progress:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from pretrain.batch import Batch, starts_of
-from pretrain.model.architecture import architecture_of
-from pretrain.model.language_model import logits
+from pretrain.model.architectures import architecture_of
+from pretrain.model.heads.language_model import logits
 from pretrain.model.packing import PackedBatch
 
 CPU = torch.device("cpu")

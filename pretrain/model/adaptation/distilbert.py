@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformers
 
-from pretrain.model.hf_models import filled_model
+from pretrain.model.loading.hf_models import filled_model
 
 _BERT_NAMES = {
     "distilbert.": "bert.",

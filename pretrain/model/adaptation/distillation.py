@@ -13,13 +13,13 @@ from pretrain.batch import Batch
 from pretrain.config.flags import AdaptationFlags
 from pretrain.data.tokenization import Vocabulary
 from pretrain.errors import UsageError
-from pretrain.model import hf_models
 from pretrain.model.adaptation.distilbert import as_bert
 from pretrain.model.adaptation.positions import with_length
 from pretrain.model.adaptation.source import Calibrator, converted
-from pretrain.model.language_model import LanguageModel, logits
+from pretrain.model.heads.language_model import LanguageModel, logits
+from pretrain.model.loading import hf_models
+from pretrain.model.loading.pretrained import StoredModel
 from pretrain.model.packing import PackedBatch
-from pretrain.model.pretrained import StoredModel
 
 
 class Teacher:

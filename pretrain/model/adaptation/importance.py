@@ -15,9 +15,9 @@ from torch import Tensor
 from pretrain.batch import Batch
 from pretrain.model.adaptation.calibration import CPU
 from pretrain.model.adaptation.modules import NORMS, WRITERS, Role, layer_of, roles_of, watching
-from pretrain.model.architecture import family_of
-from pretrain.model.hf_models import size_flags
-from pretrain.model.language_model import logits
+from pretrain.model.architectures import family_of
+from pretrain.model.heads.language_model import logits
+from pretrain.model.loading.hf_models import size_flags
 from pretrain.model.packing import PackedBatch
 
 # The embedding's weight in the principal components, against 1 for all the layers together.

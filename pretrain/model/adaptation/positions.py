@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pretrain.errors import UsageError
-from pretrain.model.architecture import family_of
-from pretrain.model.hf_models import longest_input, weights_sized_by
+from pretrain.model.architectures import family_of
+from pretrain.model.loading.hf_models import longest_input, weights_sized_by
 
 _TABLES = ("position_embeddings.weight", "wpe.weight")
 # `longest_input` knows an unfamiliar model's padding rows only beside a multiple of this.

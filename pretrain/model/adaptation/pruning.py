@@ -18,8 +18,8 @@ from pretrain.batch import Batch
 from pretrain.model.adaptation.calibration import CPU, Calibration, joined
 from pretrain.model.adaptation.importance import Selection, select
 from pretrain.model.adaptation.modules import NORMS, WRITERS, Role, layer_of, matrix_of, roles_of, watching
-from pretrain.model.architecture import family_of
-from pretrain.model.hf_models import empty_model, size_flags
+from pretrain.model.architectures import family_of
+from pretrain.model.loading.hf_models import empty_model, size_flags
 from pretrain.model.packing import PackedBatch
 
 _RANKING_TOKENS, _FITTING_TOKENS = 4096, 16384

@@ -8,8 +8,8 @@ from pretrain.config.checks import check_heads
 from pretrain.config.levels import SIZE_FLAGS
 from pretrain.errors import UsageError
 from pretrain.model.adaptation.distilbert import as_bert_config
-from pretrain.model.architecture import family_of
-from pretrain.model.hf_models import size_flags
+from pretrain.model.architectures import family_of
+from pretrain.model.loading.hf_models import size_flags
 
 _CUTTABLE = ("bert", "roberta", "modernbert", "gpt2")
 

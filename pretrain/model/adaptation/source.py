@@ -8,13 +8,13 @@ from loguru import logger
 
 from pretrain.data.tokenization import Vocabulary, spellings
 from pretrain.errors import UsageError
-from pretrain.model import hf_models
 from pretrain.model.adaptation.calibration import Calibration
 from pretrain.model.adaptation.distilbert import as_bert
 from pretrain.model.adaptation.positions import position_tables, tiled, with_length
 from pretrain.model.adaptation.pruning import pruned
 from pretrain.model.adaptation.vocabulary import transferred, with_vocabulary
-from pretrain.model.pretrained import StoredModel
+from pretrain.model.loading import hf_models
+from pretrain.model.loading.pretrained import StoredModel
 
 # It is called only if the corpus is needed.
 Calibrator = Callable[[], Calibration]

@@ -11,8 +11,8 @@ from pretrain.data.masking import require_mask_token
 from pretrain.data.tokenization import Vocabulary, first_changed_token
 from pretrain.errors import UsageError
 from pretrain.model.adaptation.positions import position_tables
-from pretrain.model.architecture import family_of, token_settings
-from pretrain.model.hf_models import is_causal, longest_input
+from pretrain.model.architectures import family_of, token_settings
+from pretrain.model.loading.hf_models import is_causal, longest_input
 
 
 def with_vocabulary(config: Any, old: Any, new: Any, what: str) -> Any:

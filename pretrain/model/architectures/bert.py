@@ -6,7 +6,7 @@ import transformers
 from torch import Tensor
 
 from pretrain.config.flags import ModelFlags
-from pretrain.model.architecture import Architecture, split_heads, token_settings
+from pretrain.model.architectures import Architecture, split_heads, token_settings
 from pretrain.model.attention import Attention
 from pretrain.model.dropout import rate_of
 from pretrain.model.kernels import Kernels, kernels_of

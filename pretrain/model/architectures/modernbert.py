@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pretrain.config.flags import ModelFlags
 from pretrain.errors import UsageError
-from pretrain.model.architecture import Architecture, split_heads, token_settings
+from pretrain.model.architectures import Architecture, split_heads, token_settings
 from pretrain.model.architectures.bert import sizes
 from pretrain.model.attention import Attention
 from pretrain.model.kernels import Kernels, kernels_of

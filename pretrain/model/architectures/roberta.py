@@ -7,7 +7,7 @@ import transformers
 from torch import Tensor
 
 from pretrain.config.flags import ModelFlags
-from pretrain.model.architecture import token_settings
+from pretrain.model.architectures import token_settings
 from pretrain.model.architectures.bert import Bert, sizes
 from pretrain.model.packing import PackedBatch
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from pretrain.batch import Batch
-from pretrain.model import blocked_head, head
 from pretrain.model.attention import Attention, blocks, buckets, fused
 from pretrain.model.dropout import dropout
 from pretrain.model.kernels.base import Kernels
+from pretrain.model.losses import blocked_cross_entropy, fused_cross_entropy
 from pretrain.model.main_grad import MainGrad
 from pretrain.model.packing import AttentionPattern, PackedBatch, rounded
 
@@ -54,8 +54,8 @@ class CpuKernels(Kernels):
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, packed: PackedBatch, main_grad: MainGrad | None
     ) -> Tensor:
         if hidden.dtype == torch.float32:
-            return blocked_head.summed_cross_entropy(hidden, weight, bias, packed.targets, main_grad)
-        return head.summed_cross_entropy(hidden, weight, bias, packed.targets)
+            return blocked_cross_entropy.summed_cross_entropy(hidden, weight, bias, packed.targets, main_grad)
+        return fused_cross_entropy.summed_cross_entropy(hidden, weight, bias, packed.targets)
 
     def log_sum_exp(self, hidden: Tensor, rows: Tensor, bias: Tensor, places: Tensor, lowered: Tensor) -> Tensor:
         is_fp16 = hidden.dtype == torch.float16  # it is too narrow to store probabilities

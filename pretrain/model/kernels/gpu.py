@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.batch import Batch
-from pretrain.model import head
 from pretrain.model.attention import Attention, buckets, varlen
 from pretrain.model.dropout import rate_of
 from pretrain.model.kernels.base import Kernels
+from pretrain.model.losses import fused_cross_entropy
 from pretrain.model.main_grad import MainGrad
 from pretrain.model.packing import AttentionPattern, PackedBatch, aligned, extended
 
@@ -44,10 +44,12 @@ class GpuKernels(Kernels):
     def cross_entropy(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, packed: PackedBatch, main_grad: MainGrad | None
     ) -> Tensor:
-        weight, bias = head.with_aligned_vocabulary(weight, bias)
+        weight, bias = fused_cross_entropy.with_aligned_vocabulary(weight, bias)
         if not packed.is_compiled:
             # Each chunk costs its launches, and only fp16 has a copy to keep small.
-            return head.summed_cross_entropy(hidden, weight, bias, packed.targets, hidden.dtype == torch.float16)
+            return fused_cross_entropy.summed_cross_entropy(
+                hidden, weight, bias, packed.targets, hidden.dtype == torch.float16
+            )
         targets = packed.to_device(np.resize(packed.batch.targets, len(hidden)))
         return packed.maybe_compile(_losses)(hidden, weight, bias, targets)[: len(packed.targets)].sum()
 

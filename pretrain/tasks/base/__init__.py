@@ -15,8 +15,8 @@ from pretrain.data.sampler import DataLoader
 from pretrain.distributed.context import DistContext
 from pretrain.experiment import layout
 from pretrain.experiment.card import CardText, model_card
-from pretrain.model.hf_models import empty_model, write_model
-from pretrain.model.model_init import ModelSpec
+from pretrain.model.loading.hf_models import empty_model, write_model
+from pretrain.model.loading.model_init import ModelSpec
 from pretrain.model.packed_model import PackedModel
 
 

@@ -33,9 +33,9 @@ from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
-from pretrain.model import hf_models, model_init
-from pretrain.model.classifier import Classifier, SequenceClassifier, fit_to_padded_path, output_layer
-from pretrain.model.pretrained import StoredModel
+from pretrain.model.heads.classifier import Classifier, SequenceClassifier, fit_to_padded_path, output_layer
+from pretrain.model.loading import hf_models, model_init
+from pretrain.model.loading.pretrained import StoredModel
 from pretrain.tasks.base import EvalResult, Task
 from pretrain.tasks.base.prediction import LogitsPredictor, TaskPredictor, labels_of
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pretrain.data.labelled.items import Item
 from pretrain.experiment import layout
-from pretrain.model.pretrained import StoredModel
+from pretrain.model.loading.pretrained import StoredModel
 
 
 def tokens_at_once(device: torch.device) -> int:

@@ -31,17 +31,18 @@ from pretrain.data.tokenization import Vocabulary
 from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
 from pretrain.experiment.directory import RunDirectory
-from pretrain.model import hf_models, model_init, source_settings, window
 from pretrain.model.adaptation import positions
 from pretrain.model.adaptation.calibration import Calibration
 from pretrain.model.adaptation.distillation import Student, Teacher
 from pretrain.model.adaptation.source import first_model
-from pretrain.model.architecture import USUAL_LENGTH, architecture_named
-from pretrain.model.language_model import LanguageModel
-from pretrain.model.model_init import ModelSpec, init_weights
-from pretrain.model.pretrained import StoredModel
-from pretrain.model.rescaling import rescaled
-from pretrain.model.sampled_loss import VocabularySampler
+from pretrain.model.architectures import USUAL_LENGTH, architecture_named
+from pretrain.model.attention import window
+from pretrain.model.heads.language_model import LanguageModel
+from pretrain.model.loading import hf_models, model_init, source_settings
+from pretrain.model.loading.model_init import ModelSpec, init_weights
+from pretrain.model.loading.pretrained import StoredModel
+from pretrain.model.loading.rescaling import rescaled
+from pretrain.model.losses.sampled_softmax import VocabularySampler
 from pretrain.tasks.base import EvalResult, Task
 
 _SAMPLE_SALT = -1

@@ -11,7 +11,7 @@ from pretrain.data.labelled.examples import TextEncoder
 from pretrain.data.labelled.items import Item
 from pretrain.data.tokenization import shortened, shortened_input
 from pretrain.experiment import layout
-from pretrain.tasks.base.summary_examples import SentenceEncoder, SummaryEncoder
+from pretrain.tasks.summarization.examples import SentenceEncoder, SummaryEncoder
 
 
 @pytest.fixture(scope="module")

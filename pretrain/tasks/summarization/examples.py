@@ -13,7 +13,7 @@ from pretrain.data.labelled.examples import Examples, TextEncoder
 from pretrain.data.labelled.items import Item
 from pretrain.data.tokenization import Vocabulary
 from pretrain.experiment import layout
-from pretrain.model.hf_models import longest_input
+from pretrain.model.loading.hf_models import longest_input
 
 _DOCUMENTS_AT_ONCE = 512
 

@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.batch import NOT_SCORED, Batch
-from pretrain.model.architecture import Architecture
+from pretrain.model.architectures import Architecture
 from pretrain.model.architectures.modernbert import ModernBert
 from pretrain.model.kernels import kernels_of
+from pretrain.model.losses.sampled_softmax import sampled_cross_entropy
 from pretrain.model.main_grad import main_grad_of, sparse_gradient
 from pretrain.model.packed_model import PackedModel
 from pretrain.model.packing import PackedBatch, padded_logits
-from pretrain.model.sampled_loss import sampled_cross_entropy
 
 _DUPLICATE_SCALE, _DUPLICATE_PRIOR = 3.0, -1.0  # about three tokens in ten have a duplicate
 

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pretrain.batch import Batch, positions_of, starts_of
-from pretrain.model.architecture import Architecture, architecture_of
-from pretrain.model.classifier import SequenceClassifier, TokenClassifier
-from pretrain.model.language_model import logits
+from pretrain.model.architectures import Architecture, architecture_of
+from pretrain.model.heads.classifier import SequenceClassifier, TokenClassifier
+from pretrain.model.heads.language_model import logits
 from pretrain.model.packing import PackedBatch
 
 _LENGTHS = (80, 5)  # the first is beyond ModernBERT's sliding window

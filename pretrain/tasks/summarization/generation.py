@@ -8,7 +8,8 @@ import transformers
 
 from pretrain.data.labelled.examples import Examples
 from pretrain.errors import UsageError
-from pretrain.model import encoder_decoder, hf_models
+from pretrain.model.heads import encoder_decoder
+from pretrain.model.loading import hf_models
 
 _SHORTEST_TEXT, _USUAL_SUMMARY = 8, 128
 _TOKENS_PER_ROW = 64  # a search holds logits for each beam, so even short texts go only so many at once

@@ -14,6 +14,7 @@ from typing import Any
 from loguru import logger
 
 from pretrain import files, tasks
+from pretrain.comparison.suite import SuiteTask, learning_rates
 from pretrain.config.batch import initial_plan
 from pretrain.config.finetune_flags import FinetuneFlags, LabelledFlags, refuse_flags_of_other_tasks
 from pretrain.config.flags import BatchFlags
@@ -30,10 +31,9 @@ from pretrain.experiment.logs import RunLog
 from pretrain.inference.evaluation import NAMES, EvaluateFlags, evaluation_class
 from pretrain.inference.labelled_set import LabelledSet
 from pretrain.inference.untrained import UntrainedModel
-from pretrain.model.pretrained import StoredModel
-from pretrain.training.finetune import finetune, require_task_and_data
-from pretrain.training.job_config import read_job_config
-from pretrain.training.suite import SuiteTask, learning_rates
+from pretrain.model.loading.pretrained import StoredModel
+from pretrain.run.finetune import finetune, require_task_and_data
+from pretrain.run.job_config import read_job_config
 
 Result = dict[str, Any]
 _LOWER_IS_BETTER = ("mse",)

@@ -16,9 +16,9 @@ from pretrain.config.levels import SIZE_FLAGS
 from pretrain.data.tokenization import save_tokenizer
 from pretrain.errors import RunDiverged
 from pretrain.experiment.layout import INPUTS
-from pretrain.model.architecture import USUAL_LENGTH, architecture_named, family_of
-from pretrain.model.causal_encoder import keep_causal_under_padding
-from pretrain.model.portable_config import make_portable
+from pretrain.model.architectures import USUAL_LENGTH, architecture_named, family_of
+from pretrain.model.loading.causal_encoder import keep_causal_under_padding
+from pretrain.model.loading.portable_config import make_portable
 
 _USUAL_DROPOUT_KEYS = (
     *("hidden_dropout_prob", "attention_probs_dropout_prob", "dropout", "attention_dropout"),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pretrain.batch import Batch, ranges
-from pretrain.model.architecture import architecture_of
+from pretrain.model.architectures import architecture_of
 from pretrain.model.main_grad import main_grad_of, sparse_gradient
 from pretrain.model.packed_model import PackedModel
 from pretrain.model.packing import PackedBatch, padded, padded_logits, rounded

@@ -29,8 +29,8 @@ from pretrain.errors import UsageError
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory, new_run_name
 from pretrain.experiment.trackers import check_trackers
+from pretrain.run.fork import parent_of
 from pretrain.storage.cache_entries import used_by_a_job
-from pretrain.training.fork import parent_of
 
 _PATHS_THAT_MAY_DIFFER = ("cache_dir", "ds_config", "init_from", "fork_from")
 

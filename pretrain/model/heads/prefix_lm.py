@@ -16,9 +16,9 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.modeling_outputs import CausalLMOutput
 
 from pretrain.batch import Batch
-from pretrain.model.hf_models import is_causal, longest_input
+from pretrain.model.heads.seq2seq import Seq2Seq, projecting_only
+from pretrain.model.loading.hf_models import is_causal, longest_input
 from pretrain.model.packing import PackedBatch, padded
-from pretrain.model.seq2seq import Seq2Seq, projecting_only
 
 # In these, attention alone mixes the tokens, and its function can be chosen.
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta", "camembert", "modernbert", "gpt2", "distilbert", "electra", "albert")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pretrain.config.flags import WindowFlags
-from pretrain.model.architecture import architecture_of
+from pretrain.model.architectures import architecture_of
 
 
 def window_at(flags: WindowFlags, step: int, fraction: float, stock_window: int) -> int | None:

@@ -11,9 +11,9 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from pretrain import files, hub
 from pretrain.errors import UsageError
-from pretrain.model.hf_models import longest_input
-from pretrain.model.pooling import POOLINGS
-from pretrain.model.pretrained import StoredModel
+from pretrain.model.heads.pooling import POOLINGS
+from pretrain.model.loading.hf_models import longest_input
+from pretrain.model.loading.pretrained import StoredModel
 
 Role = Literal["query", "document"] | None
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain import files
-from pretrain.model.config_keys import IS_PACKED, SOURCE
+from pretrain.model.loading.config_keys import IS_PACKED, SOURCE
 
 
 def make_portable(path: Path) -> None:

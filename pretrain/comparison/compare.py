@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
+from pretrain.comparison.card_section import CardSection
+from pretrain.comparison.records import Record, comparison_table, suite_record, task_record
+from pretrain.comparison.suite import TASK_SECTIONS, Suite, SuiteTask, blamed_on, learning_rates, read_suite
 from pretrain.config.finetune_flags import FinetuneFlags, offered
 from pretrain.config.paths import absolute, require_writable, split_sources, with_absolute_paths
 from pretrain.config.spec import at_least, flag, parse_values, specs_of
@@ -19,13 +22,10 @@ from pretrain.distributed.launch_env import launch_env
 from pretrain.errors import UsageError
 from pretrain.experiment import layout
 from pretrain.experiment.logs import RunLog
-from pretrain.training.card_section import CardSection
-from pretrain.training.comparison_records import Record, comparison_table, suite_record, task_record
-from pretrain.training.finetune import require_task_and_data
-from pretrain.training.suite import TASK_SECTIONS, Suite, SuiteTask, blamed_on, learning_rates, read_suite
+from pretrain.run.finetune import require_task_and_data
 
 if TYPE_CHECKING:
-    from pretrain.training.trials import Entry, Trial
+    from pretrain.comparison.trials import Entry, Trial
 
 __all__ = ["COMPARE_FLAGS", "compare", "comparison_table"]
 
@@ -60,7 +60,7 @@ def compare(*models: str | os.PathLike[str], **flags: Any) -> list[Record]:
     suite = read_suite(own.suite, own.data_dir, settings) if own.suite else None
     output = _checked_output(own.output, own.suite, suite.tasks if suite else [SuiteTask("", settings)])
 
-    from pretrain.training.trials import Workspace, save_json
+    from pretrain.comparison.trials import Workspace, save_json
 
     with _folder(own.checkpoint_dir) as folder:
         with RunLog(rank).collecting():
@@ -129,8 +129,8 @@ def _folder(checkpoint_dir: str | None) -> Iterator[Path]:
 
 
 def _entries(names: Sequence[str], with_random: bool, ignored: Collection[str], output: Path | None) -> list["Entry"]:
-    from pretrain.model.pretrained import StoredModel
-    from pretrain.training.trials import Entry
+    from pretrain.comparison.trials import Entry
+    from pretrain.model.loading.pretrained import StoredModel
 
     entries = []
     for name in names:
@@ -145,7 +145,7 @@ def _entries(names: Sequence[str], with_random: bool, ignored: Collection[str], 
 def _trials(
     suite: Suite | None, given_as: str | None, settings: dict[str, Any], entries: Sequence["Entry"], folder: Path
 ) -> list["Trial"]:
-    from pretrain.training.trials import trial_of
+    from pretrain.comparison.trials import trial_of
 
     models = [entry.stored for entry in entries if not entry.is_random]
     if suite is None:

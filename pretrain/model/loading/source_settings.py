@@ -8,10 +8,10 @@ from typing import Any
 from loguru import logger
 
 from pretrain.errors import PretrainError
-from pretrain.model.config_keys import SOURCE
-from pretrain.model.hf_models import dropout_keys
-from pretrain.model.pretrained import StoredModel
-from pretrain.model.vector_settings import VectorSettings, stated_settings, write_vector_settings
+from pretrain.model.loading.config_keys import SOURCE
+from pretrain.model.loading.hf_models import dropout_keys
+from pretrain.model.loading.pretrained import StoredModel
+from pretrain.model.loading.vector_settings import VectorSettings, stated_settings, write_vector_settings
 
 
 def record(config: Any, stored: StoredModel, extended_length: int) -> None:

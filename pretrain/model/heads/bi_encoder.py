@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pretrain.experiment import layout
-from pretrain.model.classifier import Classifier
+from pretrain.model.heads.classifier import Classifier
+from pretrain.model.heads.pooling import POOLINGS
 from pretrain.model.packing import PackedBatch, padded
-from pretrain.model.pooling import POOLINGS
 
 
 class BiEncoder(Classifier):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pretrain.model.architecture import family_of
+from pretrain.model.architectures import family_of
 
 
 def keep_causal_under_padding(model: Any) -> None:

@@ -17,11 +17,11 @@ from pretrain.data.tokenization import load_tokenizer
 from pretrain.errors import UsageError
 from pretrain.experiment.directory import RunDirectory, model_location
 from pretrain.experiment.layout import INPUTS
-from pretrain.model.architecture import USUAL_LENGTH, architecture_of
-from pretrain.model.causal_encoder import keep_causal_under_padding
-from pretrain.model.config_keys import IS_PACKED
-from pretrain.model.hf_models import is_causal, longest_input, quiet_transformers
-from pretrain.model.stock_check import differs_from_stock
+from pretrain.model.architectures import USUAL_LENGTH, architecture_of
+from pretrain.model.loading.causal_encoder import keep_causal_under_padding
+from pretrain.model.loading.config_keys import IS_PACKED
+from pretrain.model.loading.hf_models import is_causal, longest_input, quiet_transformers
+from pretrain.model.loading.stock_check import differs_from_stock
 
 _REMEDY = "give a hub name, a Hugging Face model folder or a finished run"
 

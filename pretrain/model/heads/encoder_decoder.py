@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from pretrain.batch import Batch
 from pretrain.experiment import layout
-from pretrain.model import hf_models
-from pretrain.model.architecture import architecture_of
+from pretrain.model.architectures import architecture_of
+from pretrain.model.heads.seq2seq import Seq2Seq, projecting_only
+from pretrain.model.loading import hf_models
+from pretrain.model.loading.pretrained import StoredModel
 from pretrain.model.packing import PackedBatch, padded, rounded
-from pretrain.model.pretrained import StoredModel
-from pretrain.model.seq2seq import Seq2Seq, projecting_only
 
 AUTO_CLASS = "AutoModelForSeq2SeqLM"
 NEW_DECODER_POSITIONS = 1024

@@ -11,7 +11,7 @@ from pretrain.data.labelled.summaries import SummaryReader, joined, split_senten
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
 from pretrain.tasks.base.finetuning import Finetuning, LogitsOf
-from pretrain.tasks.base.rouge import ROUGES, rouge_scores
+from pretrain.tasks.summarization.rouge import ROUGES, rouge_scores
 
 
 class Summarization(Finetuning):

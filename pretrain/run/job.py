@@ -30,16 +30,17 @@ from pretrain.errors import PretrainError, RunDiverged, RunStopped, UsageError
 from pretrain.experiment import layout, log_tails, provenance
 from pretrain.experiment.directory import RunDirectory, RunMetadata
 from pretrain.experiment.logs import RunLog
-from pretrain.model import model_init
-from pretrain.model.hf_models import quiet_transformers
+from pretrain.model.loading import model_init
+from pretrain.model.loading.hf_models import quiet_transformers
+from pretrain.run import fork
+from pretrain.run.job_config import JobConfig
+from pretrain.run.next_steps import Examples, next_steps
+from pretrain.run.setup import Resumed, Setup
 from pretrain.storage.cache_entries import used_by_a_job
 from pretrain.tasks.base import Task
-from pretrain.training import advice, fork, reporting
+from pretrain.training import advice, reporting
 from pretrain.training.auto_microbatch import is_out_of_memory, out_of_memory
-from pretrain.training.job_config import JobConfig
-from pretrain.training.next_steps import Examples, next_steps
 from pretrain.training.schedule import Schedule
-from pretrain.training.setup import Resumed, Setup
 from pretrain.training.stopping import StopRequests
 from pretrain.training.trainer import Trainer, is_finished
 

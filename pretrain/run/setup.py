@@ -23,10 +23,11 @@ from pretrain.errors import UsageError
 from pretrain.experiment.directory import RunDirectory, RunMetadata
 from pretrain.model import kernels
 from pretrain.model.packing import ForwardOptions, fixed_shape_for
+from pretrain.run import fork
+from pretrain.run.job_config import JobConfig
 from pretrain.tasks.base import Task
-from pretrain.training import auto_compile, fork
+from pretrain.training import auto_compile
 from pretrain.training.auto_microbatch import engine_that_fits
-from pretrain.training.job_config import JobConfig
 from pretrain.training.schedule import warmup_steps
 
 

@@ -8,10 +8,10 @@ from urllib.parse import quote
 from loguru import logger
 
 from pretrain import files
+from pretrain.comparison.records import Record, suite_columns
 from pretrain.config.paths import require_writable
 from pretrain.errors import RunFailed, UsageError
 from pretrain.experiment.card import code_span, markdown_table
-from pretrain.training.comparison_records import Record, suite_columns
 
 
 class CardSection:

@@ -18,7 +18,7 @@ from pretrain.errors import UsageError
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
 from pretrain.experiment.logs import RunLog
-from pretrain.training.job_config import JobConfig, read_job_config
+from pretrain.run.job_config import JobConfig, read_job_config
 
 
 def finetune(model: str | os.PathLike[str] | None = None, **flags: Any) -> dict[str, Any]:
@@ -35,8 +35,8 @@ def finetune(model: str | os.PathLike[str] | None = None, **flags: Any) -> dict[
 
         import torch
 
+        from pretrain.run.job import run_job
         from pretrain.tasks.base.scores import score_table
-        from pretrain.training.job import run_job
 
         # Steps are short, so on a GPU most of the time would go into moving gradients to the host.
         if torch.cuda.is_available() and not job.is_resume and "ds_config" not in job.given:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from pretrain.text import table
 
 if TYPE_CHECKING:
-    from pretrain.training.trials import Trial
+    from pretrain.comparison.trials import Trial
 
 Record = dict[str, Any]
 Outcomes = Mapping["Trial", tuple[float | None, list[dict[str, Any]]]]  # the learning rate, and each seed's result

@@ -20,14 +20,14 @@ from pretrain.data.tokenization import first_changed_token, load_tokenizer, save
 from pretrain.errors import UsageError
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
-from pretrain.model import hf_models, source_settings
 from pretrain.model.adaptation.positions import with_length
 from pretrain.model.adaptation.sizes import with_sizes
 from pretrain.model.adaptation.source import own_tokenizer
 from pretrain.model.adaptation.vocabulary import with_vocabulary
-from pretrain.model.architecture import architecture_of, family_of, token_settings
-from pretrain.model.config_keys import IS_PACKED, unknown_keys
-from pretrain.model.pretrained import StoredModel
+from pretrain.model.architectures import architecture_of, family_of, token_settings
+from pretrain.model.loading import hf_models, source_settings
+from pretrain.model.loading.config_keys import IS_PACKED, unknown_keys
+from pretrain.model.loading.pretrained import StoredModel
 
 
 @dataclass(frozen=True)

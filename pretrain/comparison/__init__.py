@@ -1,0 +1,1 @@
+"""This package measures models on a task or a suite, for `pretrain compare`."""

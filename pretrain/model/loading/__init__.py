@@ -1,0 +1,1 @@
+"""This package makes, loads and saves stock Hugging Face models."""

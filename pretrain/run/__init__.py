@@ -1,0 +1,1 @@
+"""This package starts a job, resolves its run, and ends it."""
