@@ -39,8 +39,8 @@ setup(
     package_data={"pretrain.config": ["*.yaml"], "pretrain.ds_configs": ["*.json"]},
     install_requires=[
         "torch>=2.11,<2.14",
-        # Checkpoints and resuming read the optimizers' internal layout, which a minor release may change.
-        "deepspeed>=0.20.3,<0.21",
+        # The backend reads its internals, which any release may change.
+        "deepspeed==0.20.3",
         "transformers>=5.17,<6",
         "datasets>=5.2,<6",
         "backports.zstd>=1.0,<2; python_version < '3.14'",

@@ -1,6 +1,7 @@
-"""This module checks at start-up for the internals of DeepSpeed that the backend uses, and works around its faults.
+"""This module imports DeepSpeed, and works around its faults.
 
-Each workaround says why it is there, so that it can go when the library is mended.
+Each workaround says why it is there, so that it can go when the library is mended. The backend relies on the internals
+of one version, which tests/backend/test_contract.py lists.
 """
 
 import logging
@@ -12,67 +13,13 @@ from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
 from functools import cache
 from importlib import metadata
-from operator import attrgetter
 from typing import Any
 
 import torch
-from loguru import logger
 
 from pretrain.errors import UsageError
 
-TESTED_VERSION = "0.20.3"
-
-# All are paths from the engine. A bar separates names of which one is enough.
-_ALWAYS = (
-    "basic_optimizer checkpoint_engine.save global_steps skipped_steps was_step_applied get_global_grad_norm "
-    "clip_fp32_gradients _copy_recovery_script tput_timer.start"
-)
-_ZERO_1_AND_2 = (
-    "optimizer.update_lp_params optimizer.single_partition_of_fp32_groups|optimizer.fp32_groups_flat_partition"
-)
-_ZERO_3 = (
-    "optimizer.grad_position optimizer.get_param_id optimizer.dp_process_group optimizer.fp16_groups "
-    "optimizer.fp32_partitioned_groups_flat optimizer.persistent_parameters optimizer._partition_all_parameters "
-    "optimizer._reassign_or_swap_out_partitioned_parameters"
-)
-_HALF_WITHOUT_ZERO = "optimizer.fp16_groups optimizer.fp32_groups"
-_FP16 = "optimizer.loss_scaler.cur_scale|optimizer.loss_scale_config.cur_scale"
-_OF_A_PARAMETER = {0: "", 1: "_hp_mapping", 2: "_hp_mapping", 3: "ds_shape ds_numel"}
-
-
-def first_missing(owner: Any, paths: str) -> str | None:
-    """Return the first of these attribute paths, separated by spaces, that `owner` lacks."""
-    return next((path for path in paths.split() if not any(_has(owner, x) for x in path.split("|"))), None)
-
-
-def allows_fast_step(missing: str | None) -> bool:
-    """Warn if an internal that a shortened step replaces is missing."""
-    if missing:
-        logger.warning(f"{describe_missing(missing)}, so training takes its plain, slower step; {remedy()}")
-    return not missing
-
-
-def require(owner: Any, paths: str) -> None:
-    if missing := first_missing(owner, paths):
-        raise UsageError(f"{describe_missing(missing)}, and training can't do without it; {remedy()}")
-
-
-def require_engine_internals(engine: Any) -> None:
-    stage, is_half = engine.zero_optimization_stage(), engine.fp16_enabled() or engine.bfloat16_enabled()
-    by_stage = _ZERO_3 if stage == 3 else _ZERO_1_AND_2 if stage else _HALF_WITHOUT_ZERO if is_half else ""
-    require(engine, f"{_ALWAYS} {by_stage} {_FP16 if engine.fp16_enabled() else ''}")
-    for parameter in engine.module.parameters():
-        require(parameter, _OF_A_PARAMETER[stage])
-        if mapping := getattr(parameter, "_hp_mapping", None):
-            require(mapping, "param_group_index lp_fragment_address.numel hp_fragment_address.start")
-
-
-def describe_missing(path: str) -> str:
-    return f"DeepSpeed {metadata.version('deepspeed')} has no `{path.partition('|')[0]}`"
-
-
-def remedy() -> str:
-    return f"run `pip install deepspeed=={TESTED_VERSION}`, the version that works"
+DEEPSPEED_VERSION = "0.20.3"
 
 
 @contextmanager
@@ -88,17 +35,14 @@ def replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
         names.update(original)
 
 
-def _has(owner: Any, path: str) -> bool:
-    try:
-        attrgetter(path)(owner)
-    except AttributeError:
-        return False
-    return True
-
-
 @cache
 def import_deepspeed() -> Any:
     """Import DeepSpeed quietly: it logs to standard output, which is where commands put their results."""
+    if (found := metadata.version("deepspeed").partition("+")[0]) != DEEPSPEED_VERSION:
+        raise UsageError(
+            f"DeepSpeed {found} is installed, but checkpoints and the training step rely on the internals of "
+            f"{DEEPSPEED_VERSION}; run `pip install deepspeed=={DEEPSPEED_VERSION}`"
+        )
     with _errors_only(), redirect_stdout(sys.stderr):
         import deepspeed
     for name in ("DeepSpeed", "torch.utils.cpp_extension"):  # the second warns of a missing GPU when it builds CPU Adam
@@ -179,11 +123,6 @@ def loss_scaler(engine: Any) -> Any:
     return getattr(engine.optimizer, "loss_scaler", None) or getattr(engine.optimizer, "loss_scale_config", None)
 
 
-def missing_loss_scale(engine: Any) -> float:
-    """Without ZeRO, fp16's gradient is divided by the loss scale, but `backward` never multiplies the loss by it."""
-    return float(loss_scaler(engine).cur_scale) if engine.fp16_enabled() and not engine.zero_optimization() else 1.0
-
-
 def forget_beta_powers(optimizer: Any) -> None:
     """CPU Adam keeps running powers of the betas, which a restart recomputes with other rounding.
 
@@ -201,7 +140,6 @@ def restoring_globals() -> Iterator[None]:
     from deepspeed.module_inject import layers
     from deepspeed.utils import groups
 
-    require(layers, "set_autotp_mode")
     linear = torch.nn.functional.linear
     kept = {name: value for name, value in vars(groups).items() if re.search("PARALLEL|^mpu$|^mesh_device$", name)}
     try:

@@ -58,10 +58,9 @@ def problem() -> str | None:
                 logger.info("Compiling DeepSpeed's CPU Adam, once for this machine; that takes up to a minute")
             CPUAdamBuilder().load(verbose=False)
         with compat.starting_an_engine():
-            probe = DeepSpeedCPUAdam([torch.zeros(1)])
+            DeepSpeedCPUAdam([torch.zeros(1)])
     except Exception as error:  # DeepSpeed and torch raise many kinds
         lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
         cause = next((line for line in lines if re.search(r"\berror:|not found", line)), lines[0])
         return f"its build failed ({cause[-300:]})"
-    missing = compat.first_missing(probe, "ds_opt_adam.adam_update opt_id")
-    return missing and f"{compat.describe_missing(missing)}, which an exact resume needs; {compat.remedy()}"
+    return None

@@ -4,7 +4,7 @@ import gc
 import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -14,10 +14,10 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from pretrain.backend import compat, flat_step, parameter_groups
+from pretrain.backend import compat, parameter_groups
 from pretrain.backend.muon import Muon
-from pretrain.backend.shards import WEIGHT, SavedState, StateWriter, publish_masters, shards_of
-from pretrain.config.deepspeed_file import zero_stage
+from pretrain.backend.shards import WEIGHT, SavedState, StateWriter
+from pretrain.backend.stages import stage_of
 from pretrain.data.rng import splitmix64
 from pretrain.distributed.context import DistContext
 from pretrain.distributed.hardware import TORCH_TYPES
@@ -59,9 +59,8 @@ class Engine:
         timeout: timedelta | None = None,
     ) -> None:
         """The model's weights may be empty: `load` or `restore` must follow."""
-        deepspeed = compat.import_deepspeed()
         self.model, self.config, self._ctx, self._by_muon = model, config, ctx, set(by_muon)
-        is_flat = flat_step.applies(config)
+        self._stage = stage = stage_of(config, ctx)
         self._stopwatch = Stopwatch(ctx.device)
         self.dtype = next((name for name in ("bf16", "fp16") if config[name]["enabled"]), "fp32")
         with ExitStack() as restorers, compat.starting_an_engine():
@@ -69,41 +68,20 @@ class Engine:
             # Untouched memory takes no room, so under stage 3 the model is never whole.
             for parameter in model.parameters():
                 parameter.data = torch.empty_like(parameter, dtype=TORCH_TYPES[self.dtype])
-            if zero_stage(config) == 3:
-                model.options = replace(model.options, is_partitioned=True)
-                deepspeed.comm.init_distributed()
-                deepspeed.zero.Init(module=model, config_dict_or_path=config)
-                compat.move_buffers(model.hf_model, ctx.device)
-                for parameter in model.external_parameters():
-                    deepspeed.zero.register_external_parameter(model, parameter)
-            bucket = flat_step.bucket_size(
-                ctx.size if is_flat else 1, config["zero_optimization"]["reduce_bucket_size"]
-            )
-            groups = [
-                {"params": list(map(model.get_parameter, names)), **settings}
-                for names, settings in parameter_groups.grouped(model.shapes, self._by_muon, bucket, model.lr_group)
-            ]
+            stage.prepare(model)
+            grouped = parameter_groups.grouped(model.shapes, self._by_muon, stage.bucket_size, model.lr_group)
+            groups = [{"params": list(map(model.get_parameter, names)), **settings} for names, settings in grouped]
             settings = {key: value for key, value in config["optimizer"]["params"].items() if key != "torch_adam"}
             muon = Muon(groups, **settings) if by_muon else None
-            with compat.plain_zero_optimizer() if is_flat else nullcontext():
-                self._engine, *_ = deepspeed.initialize(
-                    model=model, optimizer=muon, model_parameters=groups, config=config
-                )
-            compat.require_engine_internals(self._engine)
+            self._engine = stage.initialize(model, muon, groups)
             self._restorers = restorers.pop_all()
-        compat.patch_engine(self._engine)
         if timeout:
             compat.set_timeout(timeout)
-        is_flat = is_flat and flat_step.has_internals(self._engine.optimizer)
-        self._skips_on_device = is_flat and flat_step.FlatStep(self._engine, model).skips_on_device
-        self._optimizer = self._engine.basic_optimizer
-        self._shards = shards_of(self._engine, model.shapes, ctx)
+        self._optimizer, self._shards = self._engine.basic_optimizer, stage.shards
         self._scaler = compat.loss_scaler(self._engine) if self.dtype == "fp16" else None
         self._first_scaler_state = self.scaler_state()
         if muon:
-            muon.attach(
-                self._shards, ctx, torch.bfloat16 if self.dtype == "bf16" else torch.float32, zero_stage(config) > 0
-            )
+            muon.attach(self._shards, ctx, torch.bfloat16 if self.dtype == "bf16" else torch.float32, stage.is_sharded)
 
     def step(
         self,
@@ -128,26 +106,22 @@ class Engine:
         for group in self._optimizer.param_groups:
             group["lr"] = (group_lrs or {}).get(group.get("lr_group"), lr)
         compat.forget_beta_powers(self._optimizer)
-        own_scale, scale = compat.missing_loss_scale(self._engine), self.loss_scale
+        own_scale, scale = self._stage.missing_loss_scale, self.loss_scale
         # DeepSpeed averages over ranks and micro-steps.
         weight = own_scale * self._ctx.data_size * len(batches) / max(1, num_targets)
         losses = []
-        norm: Tensor | float | None = None
         for number in range(1, len(batches) + 1):
             with self._stopwatch.running():
                 loss = next(upcoming)
             losses.append(loss.detach())
             # An infinite loss can have a finite gradient; this makes it NaN, for the norm to find.
             self._engine.backward(loss * (weight + 0 * losses[-1]))
-            if number == len(batches) and self._engine.optimizer is self._optimizer:
-                norm = self._clip_or_drop_gradient()
-            self._engine.step()
-        if norm is None:
-            norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else math.nan
-        norm = torch.as_tensor(norm, dtype=torch.float64) / own_scale
+            if number < len(batches):
+                self._engine.step()  # which only counts the micro-step
+        norm = torch.as_tensor(self._stage.finish_step(), dtype=torch.float64) / own_scale
         is_lowest = scale is not None and scale <= self.config["fp16"].get("min_loss_scale", 1)
         return StepOutput(
-            torch.stack(losses).sum(), Readout(norm), self._skips_on_device, is_lowest, self._stopwatch.lap()
+            torch.stack(losses).sum(), Readout(norm), self._stage.skips_on_device, is_lowest, self._stopwatch.lap()
         )
 
     def run_eagerly(self, why: str, is_shared: bool = False) -> None:
@@ -165,21 +139,6 @@ class Engine:
         except CompilerFailed as error:
             self.run_eagerly(f"the compiler failed ({error})")
         return function()
-
-    def _clip_or_drop_gradient(self) -> float:
-        """Clip the gradient and return its norm, which DeepSpeed leaves undone in fp32 without ZeRO."""
-        is_first = self._ctx.tensor_rank == 0
-        own = [x.master.grad for x in self._shards.values() if is_first or x.fragment.slices > 1]
-        norms = torch.stack([torch.linalg.vector_norm(x, dim=-1).double().norm() for x in own if x is not None])
-        squares = float(norms.square().sum())
-        if self._ctx.tensor_size > 1:
-            squares = float(self._ctx.all_gather_floats([squares])[: self._ctx.tensor_size].sum())
-        norm = math.sqrt(squares)
-        if not math.isfinite(norm):
-            self.model.zero_grad()
-        elif limit := self.config["gradient_clipping"]:
-            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), limit, torch.tensor(norm))
-        return norm
 
     @contextmanager
     def evaluating(self) -> Iterator[Any]:
@@ -217,8 +176,9 @@ class Engine:
                 if kind != "step":
                     shard.fragment.within(moment).copy_(saved.read(shard.fragment, kind))
 
+    @torch.no_grad()
     def _reset(self, steps: int, skipped: int, scaler_state: dict[str, float]) -> None:
-        publish_masters(self._engine, self._shards)
+        self._stage.publish_masters()
         self._engine.global_steps, self._engine.skipped_steps = steps, skipped
         for name, value in (self._first_scaler_state | scaler_state).items() if self._scaler else ():
             setattr(self._scaler, name, value)
@@ -263,7 +223,7 @@ class Engine:
         self._engine.destroy()
         self._restorers.close()
         is_large = self.model.weight_count > _WEIGHTS_WORTH_COLLECTING
-        del self._engine, self._optimizer, self._shards, self.model
+        del self._engine, self._stage, self._optimizer, self._shards, self.model
         if is_large or self._ctx.device.type == "cuda":
             gc.collect()  # the engine is full of cycles, and another may need its memory at once
             torch.cuda.empty_cache()

@@ -14,8 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pretrain.backend import compat
-from pretrain.config.deepspeed_file import zero_stage
 from pretrain.distributed.collectives import collectives_for
 from pretrain.model.main_grad import MainGrad, MainGrads
 from pretrain.model.packed_model import PackedModel
@@ -24,23 +22,10 @@ _NORM_BLOCK = 4096
 _ELEMENTS_PER_COPY = 2**26  # each copy to the host is first converted to fp32 on the device
 # A bucket is about as large as those of torch's DDP, unless a rank's part of it would be too small to send fast.
 _BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK = 2**24, 2**18
-_INTERNALS = (
-    "reduce_gradients _grad_acc_hooks use_grad_accum_attribute bit16_groups bit16_groups_flat cpu_offload clip_grad "
-    "single_partition_of_fp32_groups loss_scale _update_scale optimizer"
-)
-_OFFLOAD_INTERNALS = (
-    "offload_gradient_dict param_buffer_of_bit16_for_cpu_offload_groups temp_grad_buffer_for_cpu_offload "
-    "temp_grad_buffer_for_gpu_offload"
-)
 
 
 def applies(config: dict[str, Any]) -> bool:
-    return zero_stage(config) == 1 and not config.keys() & {"tensor_parallel", "communication_data_type"}
-
-
-def has_internals(zero: Any) -> bool:
-    paths = f"{_INTERNALS} {_OFFLOAD_INTERNALS if getattr(zero, 'cpu_offload', False) else ''}"
-    return compat.allows_fast_step(compat.first_missing(zero, paths))
+    return not config.keys() & {"tensor_parallel", "communication_data_type"}
 
 
 def bucket_size(ranks: int, largest: float) -> float:
