@@ -7,13 +7,15 @@ import fire
 import torch
 
 from benchmarks.measuring import print_table, trained
+from pretrain.config.flags import ModelOverrides
 from pretrain.config.levels import read_request
 from pretrain.data.sources import open_corpora
 from pretrain.data.tokenization import spellings
 from pretrain.model.heads.language_model import LanguageModel
 from pretrain.model.loading import hf_models
 from pretrain.model.loading.pretrained import StoredModel
-from pretrain.tasks.base.pretraining import build_task, summed_scores
+from pretrain.run.task_makers import PretrainingMaker
+from pretrain.tasks.base.pretraining import summed_scores
 
 SOURCE = "distilbert/distilroberta-base"
 SMALL = {"num_layers": 4, "num_heads": 4, "h_dim": 256, "ff_dim": 1024, "new_tokenizer": "bpe", "vocab_size": 8192}
@@ -22,7 +24,9 @@ SMALL = {"num_layers": 4, "num_heads": 4, "h_dim": 256, "ff_dim": 1024, "new_tok
 def at_step_0(**values: Any) -> tuple[Any, Any]:
     """Return the task of a run with these flags, and the model that it would start from."""
     request = read_request(values)
-    task = build_task(request.flags(), request.given, open_corpora(request.flags()), None)
+    task = PretrainingMaker(lambda: open_corpora(request.flags())).new(
+        request.flags(), ModelOverrides.of(request.given)
+    )
     return task, hf_models.filled_model(task.spec.config, dict(task.init_weights()))
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,24 +25,21 @@ def train(**flags: Any) -> Path:
     from pretrain.data.sources import open_corpora
     from pretrain.distributed.launch_env import launch_env
     from pretrain.experiment.logs import RunLog
-    from pretrain.run.job_config import read_job_config
+    from pretrain.run.starts import read_start
     from pretrain.storage.cache_entries import used_by_a_job
 
     env = launch_env()
     with RunLog(env.rank).collecting() as log, ExitStack() as held:
-        job = read_job_config(flags)
-        held.enter_context(used_by_a_job(job.flags.cache_dir))
-        data = job.flags.part(DataFlags)
-        # A mistyped path is refused before torch is imported. A finished run needs no corpus.
-        corpora = None if job.is_resume else open_corpora(data, data.streaming)
+        start, location = read_start(flags)
+        held.enter_context(used_by_a_job(start.flags.cache_dir))
+        corpora = cache(partial(open_corpora, start.flags.part(DataFlags), start.flags.streaming))
+        if not location.exists:  # a mistyped path is refused before torch is imported; a finished run needs no corpus
+            corpora()
 
         from pretrain.run.job import run_job
-        from pretrain.tasks.base.pretraining import build_task
+        from pretrain.run.task_makers import PretrainingMaker
 
-        def make_task(resumed: Any) -> Any:
-            return build_task(job.flags, job.given, corpora or open_corpora(data, data.streaming), resumed)
-
-        return run_job(job, make_task, env, log)
+        return run_job(start, location, PretrainingMaker(corpora), env, log)
 
 
 if __name__ == "__main__":

@@ -18,8 +18,8 @@ from pathlib import Path
 import fire
 import psutil
 
-from pretrain.checkpoint.local_copy import LocalCopy
 from pretrain.cli import main
+from pretrain.run.stores.local_copy import LocalCopy
 from pretrain.storage.cache_entries import NOT_UPLOADED
 from tests import forks, jobs
 

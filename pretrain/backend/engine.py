@@ -3,7 +3,7 @@
 import gc
 import math
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -125,7 +125,7 @@ class Engine:
         )
 
     def run_eagerly(self, why: str, is_shared: bool = False) -> None:
-        self.model.options = replace(self.model.options, compiler=None)
+        self.set_options({"compiler": None})
         message = f"The run goes on uncompiled, since {why}"
         if self._ctx.is_main:
             logger.warning(message)
@@ -140,9 +140,14 @@ class Engine:
             self.run_eagerly(f"the compiler failed ({error})")
         return function()
 
+    def set_options(self, options: Mapping[str, Any]) -> None:
+        """Change some fields of the model's `ForwardOptions`."""
+        self.model.options = replace(self.model.options, **options)
+
     @contextmanager
-    def evaluating(self) -> Iterator[Any]:
-        """Yield the model to call. All ranks must call it equally often."""
+    def evaluating(self, options: Mapping[str, Any]) -> Iterator[Any]:
+        """Yield the model to call, with these options. All ranks must call it equally often."""
+        self.set_options(options)
         self._engine.eval()
         try:
             with torch.no_grad():

@@ -4,20 +4,17 @@ import copy
 import shutil
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from loguru import logger
 
 from pretrain import files
-from pretrain.checkpoint import checkpoints, exports
+from pretrain.backend.engine import Engine
+from pretrain.backend.shards import StateWriter
+from pretrain.checkpoint import checkpoints
+from pretrain.checkpoint.store import Store
 from pretrain.checkpoint.trainer_state import TrainerState
+from pretrain.distributed.context import DistContext
 from pretrain.errors import RunDiverged
-
-if TYPE_CHECKING:
-    from pretrain.backend.engine import Engine
-    from pretrain.backend.shards import StateWriter
-    from pretrain.checkpoint.mirror import Mirror
-    from pretrain.distributed.context import DistContext
 
 THREAD_NAME = "checkpoint"
 
@@ -25,26 +22,25 @@ THREAD_NAME = "checkpoint"
 class Saver:
     """All ranks make the same calls. One save is under way at a time, and its threads talk through `thread_ctx`."""
 
-    def __init__(
-        self, run: Path, keep: int, ctx: "DistContext", thread_ctx: "DistContext", mirror: "Mirror | None"
-    ) -> None:
-        self._mirror, self._owns_folder = mirror, mirror.is_first_here if mirror else ctx.is_main
-        self._run, self._keep, self._ctx, self._thread_ctx = run, keep, ctx, thread_ctx
+    def __init__(self, store: Store, thread_ctx: DistContext, folder: Path | None = None) -> None:
+        """Checkpoints go into the store's run, or into the `folder` that is about to become it."""
+        self._store, self._owns_folder, self._run = store, store.owns_folder, folder or store.run.path
+        self._ctx, self._thread_ctx = store.ctx, thread_ctx
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
     @property
     def has_failed(self) -> bool:
-        return bool(self._failure or (self._mirror and self._mirror.failure))
+        return bool(self._failure or self._store.failure)
 
     def raise_failure(self) -> None:
         """Raise on all ranks what one has seen by `has_failed`."""
         with self._ctx.synchronized():
             self.wait()
-            if self._mirror and self._mirror.failure:
-                raise self._mirror.failure
+            if self._store.failure:
+                raise self._store.failure
 
-    def save(self, engine: "Engine", state: TrainerState, in_background: bool) -> None:
+    def save(self, engine: Engine, state: TrainerState, in_background: bool) -> None:
         self.wait()
         ctx, folder = self._ctx, checkpoints.folder_of(self._run, state.step)
         draft = self._run / ctx.all_gather(files.partial_beside(folder).name)[0] / folder.name
@@ -76,7 +72,7 @@ class Saver:
         if self._thread:
             self._thread.join()
 
-    def _complete(self, writer: "StateWriter", draft: Path, state: TrainerState) -> None:
+    def _complete(self, writer: StateWriter, draft: Path, state: TrainerState) -> None:
         ctx, what = self._thread_ctx, f"The checkpoint of step {state.step}"
         try:
             with ctx.synchronized(), checkpoints.writing(what, self._run):
@@ -99,9 +95,5 @@ class Saver:
 
     def _prune(self, what: str) -> list[int]:
         with checkpoints.writing(what, self._run):
-            if self._mirror:
-                self._mirror.after_save()
-            else:
-                checkpoints.prune(self._run, self._keep)
-                exports.prune_retired(self._run)
+            self._store.prune()
             return checkpoints.kept_steps(self._run)

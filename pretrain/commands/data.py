@@ -14,7 +14,7 @@ from pretrain.commands import Command, parsed, print_json
 from pretrain.commands.outputs import new_folder
 from pretrain.config import checks
 from pretrain.config.finetune_flags import LabelledFlags, finetuning_task_names, refuse_flags_of_other_tasks, section
-from pretrain.config.flags import DataFlags, Flags, ReadingFlags
+from pretrain.config.flags import DataFlags, Flags, ModelOverrides, ReadingFlags
 from pretrain.config.levels import read_request
 from pretrain.config.paths import cache_folder
 from pretrain.config.spec import at_least, flag, parse_values, specs_of
@@ -85,7 +85,7 @@ def prepare(**values: Any) -> None:
     if flags.init_from:
         from pretrain.model.loading import model_init
 
-        spec = model_init.from_pretrained(flags, request.given, str(flags.tokenizer), flags.max_seq_length)
+        spec = model_init.from_pretrained(flags, ModelOverrides.of(request.given), corpora)
         flags, tokenizer = replace(flags, **spec.flag_values), spec.tokenizer
         objective = tasks.pretraining_task(spec.config).objective
     else:

@@ -15,9 +15,8 @@ from loguru import logger
 
 from pretrain import files, tasks
 from pretrain.comparison.suite import SuiteTask, learning_rates
-from pretrain.config.batch import initial_plan
 from pretrain.config.finetune_flags import FinetuneFlags, LabelledFlags, refuse_flags_of_other_tasks
-from pretrain.config.flags import BatchFlags
+from pretrain.config.flags import ModelOverrides
 from pretrain.config.levels import read_request
 from pretrain.config.paths import absolute_if_local
 from pretrain.config.spec import Resume, specs_of
@@ -33,7 +32,7 @@ from pretrain.inference.labelled_set import LabelledSet
 from pretrain.inference.untrained import UntrainedModel
 from pretrain.model.loading.pretrained import StoredModel
 from pretrain.run.finetune import finetune, require_task_and_data
-from pretrain.run.job_config import read_job_config
+from pretrain.run.starts import read_start
 
 Result = dict[str, Any]
 _LOWER_IS_BETTER = ("mse",)
@@ -167,7 +166,7 @@ class FinetuningTrial(Trial):
         }
         settings["max_seq_length"] = min(model.max_length(settings.get("max_seq_length")) for model in models)
         for model in models:
-            kind.check_model(model, flags, settings)
+            kind.check_model(model, flags, ModelOverrides.of(settings))
         if task.max_training_rows:
             most = task.max_training_rows / len(data.training)
             settings["epochs"] = min(flags.epochs or most, most)
@@ -177,10 +176,10 @@ class FinetuningTrial(Trial):
     def _check_job(self, run: dict[str, Any]) -> None:
         """Refuse now what the first run of each rate would refuse, which may be hours away."""
         for rate in self.rates:
-            job = read_job_config(self._with_rate(rate) | run, FinetuneFlags)
-        initial_plan(job.flags.part(BatchFlags), job.given, launch_env().size, job.flags.max_seq_length)
+            start, _ = read_start(self._with_rate(rate) | run, FinetuneFlags)
+        start.batch_plan(start.flags, launch_env().size)
         device = hardware.named_device("auto")
-        hardware.choose_dtype(job.flags.dtype, hardware.native_precisions(device), device)
+        hardware.choose_dtype(start.dtype, hardware.native_precisions(device), device)
 
     def measure(self, entry: Entry, seeds: Sequence[int], workspace: Workspace) -> tuple[float, list[Result]]:
         by_rate = {}

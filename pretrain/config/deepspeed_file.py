@@ -4,12 +4,14 @@ import copy
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pretrain.config import checks
 from pretrain.config.batch import BatchPlan
 from pretrain.config.deepspeed_keys import FLAG_OF_KEY, LOSS_SCALING, SCHEDULES, UNSUPPORTED, find, is_off, problems
+from pretrain.config.deepspeed_scheduler import Scheduler, scheduler_of
 from pretrain.config.flags import EngineFlags, Flags
 from pretrain.config.levels import Request, read_mapping
 from pretrain.config.spec import show, specs_of
@@ -23,6 +25,13 @@ _LAYER_SPLITS = {
         {"patterns": [r".*\.output\.dense\.weight$"], "partition_type": "row"},
     ],
 }
+
+
+@dataclass(frozen=True)
+class DeepSpeedFile:
+    template: dict[str, Any]
+    keys: dict[str, str]  # by flag, the key that set it
+    scheduler: Scheduler | None
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -45,6 +54,12 @@ def read_ds_config(name: str) -> dict[str, Any]:
             f"In --ds_config {name}" + (f", {found[0]}" if len(found) == 1 else "\n  ".join([":", *found]))
         )
     return config
+
+
+def read_with_flags(request: Request) -> tuple[DeepSpeedFile, Request]:
+    """Read the request's --ds_config, and add the flags that it states."""
+    template = read_ds_config(request.flags().ds_config)
+    return DeepSpeedFile(template, keys_of_flags(template), scheduler_of(template)), with_file_values(request, template)
 
 
 def _stated(config: dict[str, Any]) -> list[tuple[str, str, Any]]:

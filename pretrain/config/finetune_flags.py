@@ -88,8 +88,13 @@ class FinetuneFlags(SummaryFlags, LabelledFlags, Flags):
     eval_every: int | None = flag(None, "Steps between validations; else an epoch.", at_least(1), _FREE)
     keep_checkpoints: int = flag(1, "How many of the newest checkpoints to keep; 0 keeps all.", at_least(0), _FREE)
     ds_config: str = flag(
-        "zero1_offload", "A name from ds_configs/, or a file; if not given, zero1 on GPUs.", resume=_FREE
+        "zero1_offload", "A name from ds_configs/, or a file; on GPUs, else the fastest that fits.", resume=_FREE
     )
+
+    @property
+    def fits_ds_config(self) -> bool:
+        """Steps are short, so with offload most of a GPU's time would go into moving gradients to the host."""
+        return True
 
 
 def default_lr(width: int) -> float:

@@ -3,8 +3,9 @@
 Help, parsing, hparams.json and the resume rules follow from here. A class's docstring is its heading in --help.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from pretrain.config.spec import FRACTION, Resume, T, above, at_least, below_one, flag, specs_of
 
@@ -199,6 +200,25 @@ class EngineFlags:
 
 
 @dataclass(frozen=True)
+class ModelOverrides:
+    """These values replace those that follow from a stored model, or must equal them. None leaves one to the model."""
+
+    arch: str | None = None
+    num_layers: int | None = None
+    num_heads: int | None = None
+    h_dim: int | None = None
+    ff_dim: int | None = None
+    dropout: float | None = None
+    max_seq_length: int | None = None
+    lr: float | None = None
+    decoder: str | None = None
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "ModelOverrides":
+        return cls(**{item.name: values.get(item.name) for item in fields(cls)})
+
+
+@dataclass(frozen=True)
 class Flags(
     EngineFlags,
     BatchFlags,
@@ -212,6 +232,11 @@ class Flags(
     RunFlags,
 ):
     """A job holds all the flags, and hands each component its own part."""
+
+    @property
+    def fits_ds_config(self) -> bool:
+        """Tell whether a new run on GPUs takes the fastest ZeRO config that fits, unless it is given one."""
+        return self.recipe == "fast"
 
     def part(self, config: type[T]) -> T:
         return config(**{name: getattr(self, name) for name in specs_of(config)})  # type: ignore[arg-type]

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import psutil
 import torch
-from loguru import logger
 
 from pretrain.distributed.context import DistContext, environment
 from pretrain.errors import UsageError
@@ -41,8 +40,6 @@ def choose_dtype(asked: str, native: list[str], device: torch.device) -> str:
     better = choose_dtype("auto", native, device)
     if asked not in native and (asked == "fp16" or device.type == "cuda"):
         raise UsageError(f"--dtype {asked} needs hardware that this job doesn't have; give --dtype {better}")
-    if asked not in native:
-        logger.warning(f"This CPU only emulates bf16, which can be ten times slower; --dtype {better} is native")
     return asked
 
 
@@ -53,6 +50,10 @@ def named_device(name: str) -> torch.device:
     if name not in known:
         raise UsageError(f"--device {name} is not on this machine; choose from {', '.join(known)}")
     return torch.device(name if name != "auto" else "cuda" if gpus else "cpu")
+
+
+def gpu_memory(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
 def device_name(device: torch.device) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pretrain.config import checks, deepspeed_file, scaling
-from pretrain.config.batch import BatchPlan, initial_plan
+from pretrain.config import checks, deepspeed_file
+from pretrain.config.batch import BatchPlan
 from pretrain.config.flags import Flags
 from pretrain.config.levels import read_request
 from pretrain.config.spec import parse_values, split_words
@@ -20,13 +20,15 @@ from pretrain.planning.command import checkpoint_interval, flag_words, launch_co
 from pretrain.planning.estimates import peak, step_seconds, terms_of
 from pretrain.planning.flags import Machines, PlanFlags, PlanOptions
 from pretrain.planning.pitfalls import pitfalls
-from pretrain.planning.text import judge_text
 from pretrain.planning.traffic import traffic
-from pretrain.planning.workload import FP32_BYTES, Workload, Zero, size_model
+from pretrain.planning.workload import FP32_BYTES, PlannedTask, Workload, Zero
+from pretrain.run.resolve import Devices, resolve
+from pretrain.run.starts import New
 from pretrain.text import table
 
 # Of a GPU's or a machine's memory, since the estimate can be low.
 USABLE_FRACTION = 0.9
+_BY_LENGTH = ("tokens_per_batch", "gradient_accumulation_steps", "lr")  # what `scaling.for_length` sets
 
 
 @dataclass(frozen=True)
@@ -62,27 +64,20 @@ def make_plan(values: Mapping[str, Any]) -> Plan:
     if request.typed.get("load_checkpoint_dir"):
         raise UsageError("A plan is made from flags, not from --load_checkpoint_dir; give --config RUN/hparams.json")
     checks.check_alternatives(request.typed)
-    template = deepspeed_file.read_ds_config(request.flags().ds_config)
-    typed, request = request.typed, deepspeed_file.with_file_values(request, template)
-    deepspeed_file.check_new_run(request, template)
-    checks.check_flags(replace(request.flags(), streaming=False))  # here the corpus's size turns epochs into steps
-    model, flags = size_model(request.flags(), request.given)
-    checks.check_combinations(flags, deepspeed_file.zero_stage(template))
-    if machines.num_gpus % flags.tensor_parallel:
-        raise UsageError(
-            f"--num_gpus {machines.num_gpus} must be a multiple of --tensor_parallel {flags.tensor_parallel}"
-        )
-    split = initial_plan(flags, request.given, machines.num_gpus // flags.tensor_parallel, flags.max_seq_length)
-    text = judge_text(flags, options)
-    if flags.epochs and not text.tokens:
-        raise UsageError("--epochs needs the corpus's size; give --corpus_tokens, as `pretrain prepare` prints it")
-    work = Workload(flags, model, text, split, _dtype(flags.dtype, machines), machines)
-    fitted = scaling.for_length(flags, request.typed, split, not machines.is_cpu, work.steps_for)
-    flags = replace(flags, **fitted)
-    work = replace(work, flags=flags, split=initial_plan(flags, request.given, split.ranks, flags.max_seq_length))
-    if flags.streaming and flags.epochs:  # the run itself won't know its length in tokens
+    # Here the corpus's size turns epochs into steps, which a streamed run can't do for itself.
+    start, is_streamed = New.of(request.with_values({"streaming": False})), request.flags().streaming
+    if machines.num_gpus % (tensor_size := start.flags.tensor_parallel):
+        raise UsageError(f"--num_gpus {machines.num_gpus} must be a multiple of --tensor_parallel {tensor_size}")
+    subject = PlannedTask.of(start.flags, start.overrides, options)
+    spec = resolve(start, subject, _devices(machines, tensor_size))
+    flags, template, typed = replace(spec.flags, streaming=is_streamed), spec.ds_template, request.typed
+    work = Workload(flags, subject.model, subject.text, spec.split, spec.dtype, machines)
+    if flags.streaming and flags.epochs:
         values.pop("epochs", None)
-        values |= fitted | {"num_iterations": work.steps}
+        values |= {
+            name: getattr(flags, name) for name in _BY_LENGTH if getattr(flags, name) != getattr(start.flags, name)
+        }
+        values["num_iterations"] = flags.num_iterations
 
     templates = {name: deepspeed_file.read_ds_config(name) for name in deepspeed_file.shipped_configs()}
     asked = next((name for name, shipped in templates.items() if shipped == template), flags.ds_config)
@@ -94,7 +89,7 @@ def make_plan(values: Mapping[str, Any]) -> Plan:
     if "ds_config" in typed and own.fits:
         chosen, changes = own, {}
     elif chosen.config != own.config:  # what the user's DeepSpeed file states must not go with it
-        changes = {name: value for name, value in request.typed.items() if typed.get(name) != value} | changes
+        changes = {x: value for x, value in start.typed.items() if typed.get(x) != value and x != "streaming"} | changes
     if not typed.keys() & {"checkpoint_every", "checkpoint_minutes"}:
         changes |= checkpoint_interval(flags.checkpoint_every, chosen.step_seconds, 3600 * chosen.hours)
         work = replace(
@@ -109,16 +104,12 @@ def _take(kind: type, values: dict[str, Any]) -> Any:
     return kind(**{item.name: values.pop(item.name) for item in fields(kind) if item.name in values})
 
 
-def _dtype(asked: str, machines: Machines) -> str:
+def _devices(machines: Machines, tensor_size: int) -> Devices:
+    ranks = machines.num_gpus // tensor_size
     if machines.is_cpu:
-        return (
-            asked
-            if asked != "auto"
-            else "bf16"
-            if "bf16" in hardware.native_precisions(torch.device("cpu"))
-            else "fp32"
-        )
-    return hardware.choose_dtype(asked, ["bf16"] * machines.card.has_bf16 + ["fp16", "fp32"], torch.device("cuda"))
+        return Devices(torch.device("cpu"), ranks, hardware.native_precisions(torch.device("cpu")), None)
+    precisions = ["bf16"] * machines.card.has_bf16 + ["fp16", "fp32"]
+    return Devices(torch.device("cuda"), ranks, precisions, int(1e9 * machines.memory_gb))
 
 
 def _usable(work: Workload, templates: dict[str, dict[str, Any]]) -> Iterator[tuple[str, Zero]]:
@@ -138,7 +129,7 @@ def _estimate(work: Workload, name: str, zero: Zero) -> Estimate:
     on_host += FP32_BYTES * work.model.parameters  # rank 0 gathers the model to export it
     limits = [(on_host, machines.host_memory_gb), (on_device, None if machines.is_cpu else machines.memory_gb)]
     seconds = step_seconds(work, zero)
-    steps = min(work.steps or math.inf, 60 * (work.flags.train_minutes or math.inf) / seconds)
+    steps = min(work.flags.num_iterations or math.inf, 60 * (work.flags.train_minutes or math.inf) / seconds)
     return Estimate(
         config=name,
         memory_gb=on_device / 1e9,

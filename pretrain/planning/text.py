@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pretrain.config.batch import BatchPlan
 from pretrain.config.flags import Flags
 from pretrain.config.paths import split_sources
 from pretrain.data.reading import ReadReport, Source
@@ -35,6 +36,9 @@ class Text:
     def attended_length(self) -> float:
         """A typical token is in a sequence of this length: the mean length, weighted by tokens."""
         return float(np.square(self.lengths).sum() / self.lengths.sum())
+
+    def tokens_per_step(self, plan: BatchPlan) -> float:
+        return plan.per_step * (1 if plan.by_tokens else self.mean_length)
 
 
 def judge_text(flags: Flags, options: PlanOptions) -> Text:

@@ -9,12 +9,13 @@ import torch
 from loguru import logger
 
 from pretrain.config.batch import BatchPlan
-from pretrain.config.flags import DataFlags, Flags
+from pretrain.config.flags import DataFlags, Flags, ModelOverrides
 from pretrain.data.tokenization import load_tokenizer
+from pretrain.errors import UsageError
 from pretrain.model.heads.language_model import LanguageModel
 from pretrain.model.loading import hf_models, model_init
-from pretrain.planning.flags import Machines
-from pretrain.planning.text import Text
+from pretrain.planning.flags import Machines, PlanOptions
+from pretrain.planning.text import Text, judge_text
 
 FP32_BYTES = 4
 # ZeRO 3 keeps a gathered weight that is due again within `stage3_max_reuse_distance`, 1e9 weights there and back.
@@ -54,16 +55,42 @@ class _SizedTokenizer:
         return {"last": self.size - 1}
 
 
-def size_model(flags: Flags, given: dict[str, Any]) -> tuple[ModelSize, Flags]:
-    """Return the model's size, and the flags as --init_from settles them."""
+@dataclass(frozen=True)
+class PlannedTask:
+    """It stands in for a run's task, with estimates in place of the tokenised corpus."""
+
+    model: ModelSize
+    flag_values: dict[str, Any]
+    text: Text
+
+    @classmethod
+    def of(cls, flags: Flags, overrides: ModelOverrides, options: PlanOptions) -> "PlannedTask":
+        model, values = _size_model(flags, overrides)
+        return cls(model, values, judge_text(replace(flags, **values), options))
+
+    @property
+    def weight_count(self) -> int:
+        return self.model.parameters
+
+    def steps_for(self, epochs: float, plan: BatchPlan) -> int:
+        if not self.text.tokens:
+            raise UsageError("--epochs needs the corpus's size; give --corpus_tokens, as `pretrain prepare` prints it")
+        return math.ceil(epochs * self.text.tokens / self.text.tokens_per_step(plan))
+
+    def default_flags(self, plan: BatchPlan) -> dict[str, Any]:
+        return {}
+
+
+def _size_model(flags: Flags, overrides: ModelOverrides) -> tuple[ModelSize, dict[str, Any]]:
+    """Return the model's size, and the flags that --init_from settles."""
     if flags.teacher:
         logger.warning("The plan leaves out the weights and the forward pass of --teacher")
     with hf_models.quiet_transformers():
         if flags.init_from:
-            spec = model_init.planned(flags, given)
-            config, flags = spec.config, replace(flags, **spec.flag_values)
+            spec = model_init.planned(flags, overrides)
+            config, values = spec.config, spec.flag_values
         else:
-            config = hf_models.new_config(flags, _tokenizer(flags), flags.max_seq_length)
+            values, config = {}, hf_models.new_config(flags, _tokenizer(flags), flags.max_seq_length)
         with torch.device("meta"):
             model = LanguageModel(hf_models.empty_model(config))
     counts = {name: math.prod(shape) for name, shape in model.shapes.items()}
@@ -76,7 +103,7 @@ def size_model(flags: Flags, given: dict[str, Any]) -> tuple[ModelSize, Flags]:
         vocabulary=config.vocab_size,
         is_causal=hf_models.is_causal(config),
     )
-    return size, flags
+    return size, values
 
 
 def _tokenizer(flags: DataFlags) -> Any:
@@ -145,16 +172,7 @@ class Workload:
 
     @property
     def tokens_per_step(self) -> float:
-        return self.split.per_step * (1 if self.split.by_tokens else self.text.mean_length)
-
-    @property
-    def steps(self) -> int | None:
-        """The run takes this many steps, or None if only a time limit ends it."""
-        return self.steps_for(self.flags.epochs) if self.flags.epochs else self.flags.num_iterations
-
-    def steps_for(self, epochs: float) -> int:
-        assert self.text.tokens
-        return math.ceil(epochs * self.text.tokens / self.tokens_per_step)
+        return self.text.tokens_per_step(self.split)
 
     @property
     def layer_flops_per_step(self) -> float:
@@ -175,7 +193,7 @@ class Workload:
             return plan.most_sequences(longest) * longest, longest
         if plan.by_tokens or size > _MAX_DRAWS:
             return self.tokens_per_step / plan.micro_batches, self.text.attended_length
-        draws = min((self.steps or _MAX_DRAWS) * plan.micro_batches, _MAX_DRAWS // size)
+        draws = min((self.flags.num_iterations or _MAX_DRAWS) * plan.micro_batches, _MAX_DRAWS // size)
         batches = np.random.default_rng(0).choice(self.text.lengths, (draws, size))
         largest = batches[batches.sum(1).argmax()]
         return float(largest.sum()), float(np.square(largest).sum() / largest.sum())

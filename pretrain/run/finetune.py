@@ -1,6 +1,7 @@
 """A fine-tuning job takes flags, and returns the best epoch's scores."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from loguru import logger
@@ -18,7 +19,7 @@ from pretrain.errors import UsageError
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
 from pretrain.experiment.logs import RunLog
-from pretrain.run.job_config import JobConfig, read_job_config
+from pretrain.run.starts import Start, read_start
 
 
 def finetune(model: str | os.PathLike[str] | None = None, **flags: Any) -> dict[str, Any]:
@@ -30,40 +31,36 @@ def finetune(model: str | os.PathLike[str] | None = None, **flags: Any) -> dict[
     env = launch_env()
     with RunLog(env.rank).collecting() as log:
         values = parse_values(FINETUNE_FLAGS, flags) | ({} if model is None else {"init_from": model})
-        job = read_job_config(values, FinetuneFlags)
-        _check(job)
-
-        import torch
+        start, location = read_start(values, FinetuneFlags)
+        name = _checked_task(start)
+        if not location.exists:
+            require_task_and_data(start.given)
 
         from pretrain.run.job import run_job
+        from pretrain.run.task_makers import FinetuningMaker
         from pretrain.tasks.base.scores import score_table
 
-        # Steps are short, so on a GPU most of the time would go into moving gradients to the host.
-        if torch.cuda.is_available() and not job.is_resume and "ds_config" not in job.given:
-            job = read_job_config(values | {"ds_config": "zero1"}, FinetuneFlags)
-        task = tasks.task_class(_check(job))
-        run = run_job(job, lambda resumed: task(job.flags, job.given, resumed), env, log)
+        task = tasks.task_class(name)
+        run = run_job(start, location, FinetuningMaker(task), env, log)
         with RunDirectory(run).reading(f"{layout.FINAL_MODEL}/{layout.SCORES}") as scores:
             logger.info(f"The best model is of step {scores['step']}:\n{score_table(scores, task.logged_metrics)}")
         return scores | {"model": str(run / layout.FINAL_MODEL), "run": str(run)}
 
 
-def _check(job: JobConfig) -> str:
+def _checked_task(start: Start) -> str:
     """Refuse what fine-tuning doesn't take or can't do without, and return the task's name."""
-    flags = job.flags
+    flags = start.flags
     assert isinstance(flags, FinetuneFlags)
-    for name in job.given.keys() - specs_of(FINETUNE_FLAGS).keys() - {"init_from"}:
-        if job.given[name] not in (getattr(FinetuneFlags, name), flags.init_from):
+    for name in start.given.keys() - specs_of(FINETUNE_FLAGS).keys() - {"init_from"}:
+        if start.given[name] not in (getattr(FinetuneFlags, name), flags.init_from):
             raise UsageError(f"Fine-tuning takes no --{name}; remove it from the file of --config or --ds_config")
     if not flags.init_from:
         raise UsageError("MODEL is missing; give a run, a model folder or a hub name to fine-tune")
-    if not job.is_resume:
-        require_task_and_data(job.given)
-    refuse_flags_of_other_tasks(str(flags.task), job.given)
+    refuse_flags_of_other_tasks(str(flags.task), start.given)
     return str(flags.task)
 
 
-def require_task_and_data(given: dict[str, Any]) -> None:
+def require_task_and_data(given: Mapping[str, Any]) -> None:
     if not given.get("task"):
         raise UsageError(f"--task is missing; choose from {', '.join(finetuning_task_names())}")
     if not given.get("dataset"):

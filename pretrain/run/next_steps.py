@@ -5,10 +5,8 @@ import shlex
 from pretrain.distributed.context import DistContext
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
+from pretrain.tasks.base import Examples
 from pretrain.text import one_line
-
-# Validation's masked sentences, each with its pairs of the right token and the model's guess.
-Examples = list[tuple[str, list[tuple[str, str]]]]
 
 _MASKS = ("<mask>", "[MASK]")
 _SENTENCES = 2

@@ -14,15 +14,14 @@ from torch import Tensor
 from pretrain.checkpoint.trainer_state import TrainerState
 from pretrain.config.batch import BatchPlan
 from pretrain.config.finetune_flags import SEARCH_FLAGS, FinetuneFlags
-from pretrain.config.flags import ModelFlags
+from pretrain.config.flags import Flags, ModelOverrides
 from pretrain.data.labelled.examples import Examples, TextEncoder
-from pretrain.data.labelled.items import Item
+from pretrain.data.labelled.items import Item, LabelledData
 from pretrain.data.tokenization import Vocabulary
 from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
 from pretrain.experiment import layout
 from pretrain.experiment.card import CardText, model_card
-from pretrain.experiment.directory import RunDirectory
 from pretrain.model.heads import encoder_decoder, prefix_lm
 from pretrain.model.heads.seq2seq import Seq2Seq
 from pretrain.model.loading import hf_models
@@ -92,20 +91,22 @@ class AbstractiveSummary(Summarization):
     encoder, predictor = SummaryEncoder, GeneratingPredictor
     card = _CARD
 
-    def __init__(self, flags: FinetuneFlags, given: Mapping[str, Any], resumed: RunDirectory | None) -> None:
+    def __init__(self, flags: FinetuneFlags, spec: ModelSpec, data: LabelledData) -> None:
         _check_decoder_flags(flags)
-        super().__init__(flags, given, resumed)
+        super().__init__(flags, spec, data)
 
     @classmethod
-    def check_model(cls, stored: StoredModel, flags: FinetuneFlags, given: Mapping[str, Any]) -> None:
+    def check_model(cls, stored: StoredModel, flags: FinetuneFlags, overrides: ModelOverrides) -> None:
         _check_decoder_flags(flags)
-        super().check_model(stored, flags, given)
-        _settings(stored, flags, given)
+        super().check_model(stored, flags, overrides)
+        _settings(stored, flags, overrides)
 
-    def _new_spec(self, flags: ModelFlags, given: Mapping[str, Any]) -> ModelSpec:
-        spec, stored = super()._new_spec(flags, given), StoredModel(self._source, any_kind=True)
-        settings = _settings(stored, self._flags, given)
-        if settings["decoder"] != self._flags.decoder:
+    @classmethod
+    def new_spec(
+        cls, stored: StoredModel, flags: FinetuneFlags, overrides: ModelOverrides, data: LabelledData
+    ) -> ModelSpec:
+        settings, spec = _settings(stored, flags, overrides), super().new_spec(stored, flags, overrides, data)
+        if settings["decoder"] != flags.decoder:
             logger.info(f"transformers has no {stored.config.model_type} decoder to copy into, so the decoder is new")
         spec.config.num_labels = 2  # transformers' default, which no config.json lists
         getattr(spec.config, layout.INPUTS).update(settings)
@@ -137,17 +138,14 @@ class AbstractiveSummary(Summarization):
                 encoder_decoder.warm_start(model, stored, config, copies=decoder == "copy")
         return [(name, weight.data) for name, weight in model.named_parameters()]
 
-    def default_flags(self, plan: BatchPlan) -> dict[str, Any]:
-        """The decoder's warm-up is fixed here too, in the config, so that a resume with more epochs keeps it."""
-        values, flags = super().default_flags(plan), self._flags
-        warmup = flags.warmup if flags.decoder_warmup is None else flags.decoder_warmup
-        steps = self.steps_for(values.get("epochs", flags.epochs or 0), plan)
-        self._inputs.setdefault("decoder_warmup_steps", int(warmup) if warmup >= 1 else round(warmup * steps))
-        return values
+    def accept(self, flags: Flags, plan: BatchPlan) -> None:
+        """The decoder's warm-up is fixed here, in the config, so that a resume with more epochs keeps it."""
+        warmup = flags.warmup if self._flags.decoder_warmup is None else self._flags.decoder_warmup
+        steps = int(warmup) if warmup >= 1 else round(warmup * (flags.num_iterations or 0))
+        self._inputs.setdefault("decoder_warmup_steps", steps)
 
     def lr_groups(self) -> dict[str, tuple[float, int]]:
-        flags, decoder = self._flags, self._inputs["decoder"]
-        lr = self.spec.flag_values.get("lr", flags.lr)
+        flags, decoder, lr = self._flags, self._inputs["decoder"], self._flags.lr
         if flags.decoder_lr is not None:
             lr = flags.decoder_lr
         elif decoder == "new":
@@ -219,12 +217,12 @@ def _check_decoder_flags(flags: FinetuneFlags) -> None:
         raise UsageError("--decoder none runs without --gradient_checkpointing; drop it, and lower --batch_size")
 
 
-def _settings(stored: StoredModel, flags: FinetuneFlags, given: Mapping[str, Any]) -> dict[str, Any]:
+def _settings(stored: StoredModel, flags: FinetuneFlags, overrides: ModelOverrides) -> dict[str, Any]:
     """Work out what a new run's config records, and refuse what the stored model can't do."""
     config, decoder, vocabulary = stored.config, flags.decoder, Vocabulary.of(stored.tokenizer)
     is_a = f"{stored.what} is a {config.model_type} model"
     if decoder == "copy" and not encoder_decoder.has_decoder_class(config):
-        if "decoder" in given:
+        if overrides.decoder:
             raise UsageError(f"{is_a}, of which transformers has no decoder for --decoder copy; give --decoder new")
         decoder = "new"
     if decoder == "none" and (config.model_type not in prefix_lm.MODEL_TYPES or getattr(config, "is_decoder", False)):

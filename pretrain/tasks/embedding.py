@@ -20,6 +20,7 @@ from torch import Tensor
 from pretrain.checkpoint.trainer_state import TrainerState
 from pretrain.config.batch import BatchPlan
 from pretrain.config.finetune_flags import FinetuneFlags, LabelledFlags
+from pretrain.config.flags import Flags, ModelOverrides
 from pretrain.data.labelled.contrastive import (
     ANCHOR,
     NEGATIVE,
@@ -37,7 +38,6 @@ from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
 from pretrain.experiment import layout
 from pretrain.experiment.card import CardText
-from pretrain.experiment.directory import RunDirectory
 from pretrain.model.heads.bi_encoder import BiEncoder
 from pretrain.model.loading import hf_models
 from pretrain.model.loading.model_init import ModelSpec
@@ -101,12 +101,9 @@ class Embedding(Finetuning):
     _training: ContrastiveExamples
     _validation: ContrastiveExamples
 
-    def __init__(self, flags: FinetuneFlags, given: Mapping[str, Any], resumed: RunDirectory | None) -> None:
+    def __init__(self, flags: FinetuneFlags, spec: ModelSpec, data: LabelledData) -> None:
         self._temperature = flags.contrastive_temperature
-        if not resumed:
-            self._stated = vector_settings(StoredModel(str(flags.init_from)), given.get("max_seq_length"))
-            given = {**given, "max_seq_length": self._stated.max_length}
-        super().__init__(flags, given, resumed)
+        super().__init__(flags, spec, data)
         _require_negative(self._training, self._data.training, "train")
         _require_negative(self._validation, self._data.validation, "validate")
 
@@ -115,9 +112,9 @@ class Embedding(Finetuning):
         return replace(read_labelled(PairReader.for_finetuning(flags)), labels=_NO_LABELS)
 
     @classmethod
-    def check_model(cls, stored: StoredModel, flags: FinetuneFlags, given: Mapping[str, Any]) -> None:
+    def check_model(cls, stored: StoredModel, flags: FinetuneFlags, overrides: ModelOverrides) -> None:
         stored.require_language_model()
-        if unsupported := vector_settings(stored, given.get("max_seq_length")).unsupported:
+        if unsupported := vector_settings(stored, overrides.max_seq_length).unsupported:
             raise UsageError(
                 f"{stored.what} has {unsupported}, which isn't trained here; train it with sentence-transformers, or "
                 "remove modules.json from a copy to train the mean of its tokens"
@@ -135,9 +132,15 @@ class Embedding(Finetuning):
             tokenizer.pad_token = tokenizer.eos_token
         return tokenizer
 
-    def recorded_inputs(self, config: Any, items: Sequence[Item]) -> dict[str, Any]:
-        first_column = list(self._data.text_columns[:1])
-        return {"text_columns": first_column} | {name: getattr(self._stated, name) for name in _KEPT}
+    @classmethod
+    def new_spec(
+        cls, stored: StoredModel, flags: FinetuneFlags, overrides: ModelOverrides, data: LabelledData
+    ) -> ModelSpec:
+        stated = vector_settings(stored, overrides.max_seq_length)
+        spec = super().new_spec(stored, flags, replace(overrides, max_seq_length=stated.max_length), data)
+        kept = {name: getattr(stated, name) for name in _KEPT}
+        getattr(spec.config, layout.INPUTS).update(kept, text_columns=list(data.text_columns[:1]))
+        return spec
 
     def training_examples(self, encoder: TextEncoder, items: Sequence[Item]) -> ContrastiveExamples:
         """Only these are cropped by the run's seed, so that all runs are validated on the same crops."""
@@ -172,13 +175,12 @@ class Embedding(Finetuning):
     def loader(self, plan: BatchPlan, rank: int) -> CountingLoader:
         return CountingLoader(self._training.lengths, self._seed, plan, rank)
 
-    def default_flags(self, plan: BatchPlan) -> dict[str, Any]:
+    def accept(self, flags: Flags, plan: BatchPlan) -> None:
         if plan.per_step < 2 and any(len(row) < 3 for row in self._training.rows):
             raise UsageError(
                 "A global batch of one example holds no negative, so there is nothing to learn; raise --batch_size "
                 "or --gradient_accumulation_steps, best to a product of 32 or more"
             )
-        return super().default_flags(plan)
 
     def step_losses(self, forward: Callable[..., Tensor], batches: list[Any], ctx: DistContext) -> Iterator[Tensor]:
         loss = partial(self.loss, temperature=self._temperature)

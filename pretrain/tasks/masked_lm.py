@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from loguru import logger
 
 from pretrain.batch import Batch
 from pretrain.config.flags import Flags, ObjectiveFlags
@@ -37,10 +38,20 @@ class MaskedLM(Pretraining):
 
     def for_phase(self, batch: Batch, fraction: float) -> Batch:
         """A causal first phase (Gisserot-Boukhlef et al., 2025) learns from every token, not just the masked ones."""
-        return batch if self.trains_for_validation(fraction) else self._with_duplicates(as_causal(batch))
+        return self._with_duplicates(as_causal(batch)) if self._is_causal_at(fraction) else batch
 
-    def trains_for_validation(self, fraction: float) -> bool:
-        return fraction >= self._objective_flags.causal_fraction
+    def phase(self, fraction: float) -> str:
+        return "causal" if self._is_causal_at(fraction) else ""
+
+    def note_progress(self, step: int, before: float, after: float) -> None:
+        if self._is_causal_at(before) and not self._is_causal_at(after):
+            logger.info(f"step {step}: the causal phase ends, so the loss will jump and then fall again")
+
+    def is_validated_as_trained(self, step: int, fraction: float) -> bool:
+        return not self._is_causal_at(fraction) and super().is_validated_as_trained(step, fraction)
+
+    def _is_causal_at(self, fraction: float) -> bool:
+        return fraction < self._objective_flags.causal_fraction
 
     def forward_options(self, step: int, fraction: float, validating: bool = False) -> dict[str, Any]:
         weight = self._objective_flags.duplicate_token_weight

@@ -15,6 +15,7 @@ from loguru import logger
 from torch import Tensor
 
 from pretrain.checkpoint.trainer_state import TrainerState
+from pretrain.config.finetune_flags import FinetuneFlags
 from pretrain.data.labelled.items import Item
 from pretrain.data.labelled.scores import ScoreReader
 from pretrain.experiment import layout
@@ -46,9 +47,10 @@ class Regression(Finetuning):
     def recognises(cls, config: Any) -> bool:
         return cls.has_head(config) and config.num_labels == 1 and config.problem_type in (None, cls.problem_type)
 
-    def recorded_inputs(self, config: Any, items: Sequence[Item]) -> dict[str, Any]:
+    @classmethod
+    def recorded_inputs(cls, config: Any, items: Sequence[Item], flags: FinetuneFlags) -> dict[str, Any]:
         values = _values(items)
-        has_bias = output_layer(empty_model(config, self.auto_class)).bias is not None  # GPT-2's has none
+        has_bias = output_layer(empty_model(config, cls.auto_class)).bias is not None  # GPT-2's has none
         mean = float(values.mean()) if has_bias else 0.0
         return {"score_mean": mean, "score_scale": float(np.sqrt(np.square(values - mean).mean())) or 1.0}
 

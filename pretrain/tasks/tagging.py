@@ -22,7 +22,7 @@ from pretrain.experiment import layout
 from pretrain.experiment.card import CardText
 from pretrain.model.heads.classifier import TokenClassifier
 from pretrain.model.loading.model_init import ModelSpec
-from pretrain.tasks.base.finetuning import Finetuning, LogitsOf
+from pretrain.tasks.base.finetuning import Finetuning, LogitsOf, is_version_1
 from pretrain.tasks.base.scores import rounded, tagging_scores
 
 _EXAMPLE = '''import unicodedata
@@ -84,7 +84,7 @@ class Tagging(Finetuning):
 
     def training_examples(self, encoder: TextEncoder, items: Sequence[Item]) -> Examples:
         """A word's later pieces are trained too, since the stock pipeline reads a tag from every piece."""
-        if self.is_version_1:
+        if is_version_1(self.spec.config):
             return super().training_examples(encoder, items)
         assert isinstance(encoder, WordEncoder)
         scheme, targets = TagScheme(self.labels), self.targets(items)

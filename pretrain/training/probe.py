@@ -36,7 +36,7 @@ class Probe:
     def phase(self, fraction: float) -> str:
         """Name the text and the objective at `fraction` of the run. Losses compare only within one phase."""
         task = self._task
-        return files.digest(task.data_identity, task.validation_identity, task.trains_for_validation(fraction))
+        return files.digest(task.data_identity, task.validation_identity, task.phase(fraction))
 
     def loss(self, model: Any, fraction: float) -> float:
         batches = [self._task.for_phase(batch, fraction) for batch in self._batches]

@@ -11,10 +11,10 @@ from loguru import logger
 from tqdm import tqdm
 
 from pretrain import terminal
-from pretrain.backend import zero_choice
 from pretrain.backend.engine import Engine, StepOutput
 from pretrain.checkpoint import checkpoints
 from pretrain.checkpoint.trainer_state import MetricSums, TrainerState
+from pretrain.config import zero_choice
 from pretrain.config.batch import BatchPlan
 from pretrain.config.deepspeed_file import offloads, zero_stage
 from pretrain.config.flags import Flags
@@ -158,7 +158,7 @@ def describe_start(run: Path, flags: Flags, task: Task, engine: Engine, plan: Ba
     logger.info(f"Run {run}" + "".join(f"\n  {name:<13}{text}" for name, text in lines.items()))
     if flags.compile is True and not engine.model.kernels.compiles:
         logger.info("--compile applies to GPUs alone, since it makes a CPU slower; the layers run uncompiled")
-    if memory := zero_choice.gpu_memory(ctx.device):
+    if memory := hardware.gpu_memory(ctx.device):
         room = memory - torch.cuda.max_memory_reserved()
         if note := zero_choice.note_on_speed(engine.config, count, ctx.data_size, room):
             logger.info(note)

@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
-from pretrain.backend.lr_scheduler import LRScheduler
+from pretrain.checkpoint.trainer_state import TrainerState
 from pretrain.config.deepspeed_scheduler import Scheduler, scheduler_params
 from pretrain.config.flags import ScheduleFlags
 
@@ -20,6 +21,9 @@ class Schedule:
         """Return the fraction of the run that is done after `step`, at `seconds` on its clock."""
         steps, minutes = self.flags.num_iterations, self.flags.train_minutes
         return min(1.0, max(step / steps if steps else 0.0, seconds / (60 * minutes) if minutes else 0.0))
+
+    def has_ended(self, state: TrainerState, patience: int | None) -> bool:
+        return self.fraction(state.step, state.clock) >= 1 or state.is_out_of(patience)
 
     def lr(self, step: int, fraction: float, warmup_seconds: float = 0.0) -> float:
         """Return the learning rate of a step, counted from 1. A warm-up in steps ended at `warmup_seconds`."""
@@ -56,9 +60,11 @@ class Schedule:
         return Schedule(replace(self.flags, lr=lr, min_lr=min(lr, self.flags.min_lr)), warmup_steps, self.scheduler)
 
     @cached_property
-    def _deepspeed_scheduler(self) -> LRScheduler | None:
+    def _deepspeed_scheduler(self) -> Any:
         if self.scheduler is None:
             return None
+        from pretrain.backend.lr_scheduler import LRScheduler  # which imports torch
+
         params = scheduler_params(self.scheduler, self.flags)
         return LRScheduler(self.scheduler["type"], self.flags.lr, self.warmup_steps, params)
 

@@ -10,10 +10,12 @@ import transformers
 
 from benchmarks import gpu_estimate, operations
 from pretrain import files
-from pretrain.backend import compat, zero_choice
+from pretrain.backend import compat
 from pretrain.backend.engine import Engine
+from pretrain.config import zero_choice
 from pretrain.config.deepspeed_file import offloads
 from pretrain.config.flags import Flags
+from pretrain.distributed import hardware
 from pretrain.distributed.collectives import Collectives
 from pretrain.model.loading import hf_models
 from pretrain.model.main_grad import MainGrad, MainGrads
@@ -238,7 +240,7 @@ def test_the_fastest_config_that_fits_80_gb(weights, ranks, flags, expected):
 
 
 def test_the_fast_recipe_takes_that_config_unless_given_one_and_a_resume_keeps_it(tmp_path, monkeypatch, log):
-    monkeypatch.setattr(zero_choice, "gpu_memory", lambda device: 80 * 10**9)
+    monkeypatch.setattr(hardware, "gpu_memory", lambda device: 80 * 10**9)
     flags = {"recipe": "fast", "tokens_per_batch": 128, "num_iterations": 1, "eval_every": 0}
     chosen = train(**tiny(tmp_path, "chosen", **flags))
     train(load_checkpoint_dir=chosen, num_iterations=2)

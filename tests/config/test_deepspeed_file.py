@@ -6,7 +6,7 @@ import torch
 from pretrain import UsageError, files
 from pretrain.backend.compat import import_deepspeed
 from pretrain.distributed.hardware import named_device, native_precisions
-from pretrain.run.job_config import read_job_config
+from pretrain.run.starts import read_start
 from pretrain.train import train
 from pretrain.training.schedule import Schedule, warmup_steps
 from tests.case_runner import run_case
@@ -58,8 +58,8 @@ def deepspeeds_rates(kind, params, steps):
 
 
 def our_rates(flags):
-    job = read_job_config(flags)
-    schedule = Schedule(job.flags, warmup_steps(job.flags), job.scheduler)
+    start, _ = read_start(flags)
+    schedule = Schedule(start.flags, warmup_steps(start.flags), start.ds_file.scheduler)
     return [schedule.lr(step, schedule.fraction(step, 0)) for step in range(1, 7)]
 
 
@@ -110,7 +110,7 @@ def test_a_config_for_hugging_face_trainer_trains_as_the_flags_say(tmp_path, sta
     run = train(**with_file(tmp_path, TRAINER_STYLE | {"zero_optimization": zero | ZERO[stage]}, num_iterations=3))
     assert_same_run(run, train(**tiny(tmp_path, num_iterations=3)), 1e-4)
     # What a run stores is a valid file too.
-    assert read_job_config({"checkpoint_dir": tmp_path, "ds_config": run / "ds_config.json"}).flags.lr == 1e-3
+    assert read_start({"checkpoint_dir": tmp_path, "ds_config": run / "ds_config.json"})[0].flags.lr == 1e-3
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from pretrain.config.deepspeed_file import filled_in
 from pretrain.config.flags import Flags
 from pretrain.config.levels import read_request
 from pretrain.config.spec import describe_flags, specs_of, split_words
-from pretrain.run.job_config import read_job_config
+from pretrain.run.starts import read_start
 from tests.jobs import ROOT
 
 
@@ -97,7 +97,7 @@ def test_a_given_share_of_widening_is_not_hastened_by_the_recipe(share):
 def test_hparams_are_a_valid_config(values, tmp_path):
     first = asdict(flags_of(checkpoint_dir="old", run_name="old", auto_resume=True, **values))
     config = written(tmp_path / "hparams.json", first | {"format_version": 1})
-    second = asdict(read_job_config({"config": config, "checkpoint_dir": tmp_path}).flags)
+    second = asdict(read_start({"config": config, "checkpoint_dir": tmp_path})[0].flags)
     assert {name for name in first if first[name] != second[name]} == {
         "checkpoint_dir",
         "run_name",
@@ -135,16 +135,16 @@ def test_a_hugging_face_style_file_is_filled_in_and_its_own_values_count(tmp_pat
         "zero_optimization": {"stage": 3, "stage3_prefetch_bucket_size": "auto"},
     }
     values = {"checkpoint_dir": tmp_path, "ds_config": written(tmp_path / "own.json", file)}
-    job = read_job_config(values | {"recipe": "fast"})
-    assert (job.flags.lr, job.flags.max_grad_norm) == (0.25, 0.5)
+    start, _ = read_start(values | {"recipe": "fast"})
+    assert (start.flags.lr, start.flags.max_grad_norm) == (0.25, 0.5)
     config = filled_in(
-        job.ds_template, job.flags, BatchPlan(16, False, 2, 2), lr=0.25, dtype="bf16", torch_adam=True, bucket=9
+        start.ds_file.template, start.flags, BatchPlan(16, False, 2, 2), lr=0.25, dtype="bf16", torch_adam=True, bucket=9
     )
     assert (
         "auto" not in json.dumps(config) and config["train_micro_batch_size_per_gpu"] == 4 and config["bf16"]["enabled"]
     )
     with pytest.raises(UsageError, match=r"--lr 0\.1 contradicts"):
-        read_job_config(values | {"lr": 0.1})
+        read_start(values | {"lr": 0.1})
 
 
 def test_the_docs_list_the_flags_as_help_does():
@@ -153,9 +153,9 @@ def test_the_docs_list_the_flags_as_help_does():
 
 
 def test_the_recipe_for_going_on_leaves_the_model_to_init_from(tmp_path):
-    job = read_job_config({"checkpoint_dir": tmp_path, "recipe": "fast", "init_from": "m"})
-    assert not job.given.keys() & {"arch", "attention_window", "frequency_bias", "sampled_vocabulary"}
-    assert (job.flags.recipe, job.given["dropout"], job.flags.lr_schedule) == ("fast", 0, "wsd")
+    start, _ = read_start({"checkpoint_dir": tmp_path, "recipe": "fast", "init_from": "m"})
+    assert not start.given.keys() & {"arch", "attention_window", "frequency_bias", "sampled_vocabulary"}
+    assert (start.flags.recipe, start.given["dropout"], start.flags.lr_schedule) == ("fast", 0, "wsd")
     cut = flags_of(recipe="fast", init_from="m", shrink=True, model_size="base", batch_size=3)
-    assert (job.flags.optimizer, cut.optimizer) == ("adam", "muon")
-    assert cut.lr > job.flags.lr and (cut.num_layers, cut.batch_size, cut.tokens_per_batch) == (12, 3, None)
+    assert (start.flags.optimizer, cut.optimizer) == ("adam", "muon")
+    assert cut.lr > start.flags.lr and (cut.num_layers, cut.batch_size, cut.tokens_per_batch) == (12, 3, None)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from pretrain.backend.engine import Engine
 from pretrain.cli import main
 from pretrain.distributed.transfers import Marker
-from pretrain.run.setup import Setup
+from pretrain.run import job
 from pretrain.training import auto_microbatch
 from tests.faults import changed_forward, is_last_rank
 
@@ -25,7 +25,7 @@ NCCL_ERROR = (
 
 
 def nccl_fails_at_the_start():
-    return patch.object(Setup, "settle", side_effect=dist.DistBackendError(NCCL_ERROR))
+    return patch.object(job, "resolve", side_effect=dist.DistBackendError(NCCL_ERROR))
 
 
 @contextmanager

@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from pretrain.checkpoint import uploader
+from pretrain.run.stores import uploader
 from tests import s3
 
 

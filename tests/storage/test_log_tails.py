@@ -6,15 +6,15 @@ import shutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pretrain.checkpoint import uploader
 from pretrain.commands.runs import runs
 from pretrain.experiment import log_tails
 from pretrain.experiment.directory import find_run
 from pretrain.experiment.metrics import read_rows
+from pretrain.run.stores import uploader
 from pretrain.storage.bucket import Bucket
 from pretrain.train import train
 from tests.jobs import assert_same_run, column, tiny
-from tests.storage.test_mirror import before_steps, copied, local, until, wipe
+from tests.storage.test_bucket_store import before_steps, copied, local, until, wipe
 
 
 class Store(dict):

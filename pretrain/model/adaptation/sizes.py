@@ -14,7 +14,7 @@ from pretrain.model.loading.hf_models import size_flags
 _CUTTABLE = ("bert", "roberta", "modernbert", "gpt2")
 
 
-def with_sizes(config: Any, given: Mapping[str, Any], what: str) -> Any:
+def with_sizes(config: Any, asked: Mapping[str, Any], what: str) -> Any:
     """Return the smaller model's config. Sizes that are not given follow from the others."""
     config = copy.deepcopy(as_bert_config(config))
     architecture = family_of(config)
@@ -23,7 +23,7 @@ def with_sizes(config: Any, given: Mapping[str, Any], what: str) -> Any:
             f"--shrink can't cut {what}, a {config.model_type} model; start from a BERT, DistilBERT, RoBERTa, "
             "ModernBERT or GPT-2, or train a new small model with this one as its --teacher"
         )
-    sizes = _sizes(size_flags(config), {x: given[x] for x in SIZE_FLAGS if given.get(x)}, what)
+    sizes = _sizes(size_flags(config), {x: asked[x] for x in SIZE_FLAGS if asked.get(x)}, what)
     head_size, own_head_size = sizes["h_dim"] // sizes["num_heads"], config.hidden_size // config.num_attention_heads
     # A rotary head's channels each have their own frequency, which depends on the head's size.
     is_rotary = bool(getattr(config, "rope_parameters", None))

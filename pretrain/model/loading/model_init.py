@@ -1,8 +1,8 @@
 """A run's model is new, or comes from --init_from, or from the copy of its config and tokenizer in the run."""
 
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,9 @@ from loguru import logger
 from torch import Tensor, nn
 
 from pretrain import files
-from pretrain.config.flags import Flags, ModelFlags
+from pretrain.config.flags import Flags, ModelFlags, ModelOverrides
 from pretrain.data.reading import Corpus
-from pretrain.data.sources import log_length_change, open_corpora, tokenizer_for, with_added_tokens
+from pretrain.data.sources import log_length_change, tokenizer_for, with_added_tokens
 from pretrain.data.tokenization import first_changed_token, load_tokenizer, save_tokenizer, tokenizer_fingerprint
 from pretrain.errors import UsageError
 from pretrain.experiment import layout
@@ -39,29 +39,22 @@ class ModelSpec:
     flag_values: dict[str, Any] = field(default_factory=dict)  # those that the model decides, such as its sizes
 
 
-def from_pretrained(
-    flags: Flags,
-    given: Mapping[str, Any],
-    tokenizer_name: str,
-    max_seq_length: int,
-    corpora: list[Corpus] | None = None,
-) -> ModelSpec:
+def from_pretrained(flags: Flags, overrides: ModelOverrides, corpora: list[Corpus]) -> ModelSpec:
     """Take --init_from's model for further pretraining, at the size, length and vocabulary that the flags ask for."""
     stored = StoredModel(str(flags.init_from), "--init_from")
-    is_causal = hf_models.is_causal(stored.config)
+    tokenizer_name, length, is_causal = str(flags.tokenizer), flags.max_seq_length, hf_models.is_causal(stored.config)
     if is_causal and getattr(stored.config, "is_causal", None) is False:
         raise UsageError(
             f"{stored.what} has is_causal false, so it would see each token that it is to predict; remove that key "
             "from its config.json"
         )
-    _resized_config(stored, flags, given, max_seq_length)  # bad flags are refused before any weights are read
+    _resized_config(stored, flags, overrides)  # bad flags are refused before any weights are read
     stored.settle_path("AutoModelForCausalLM" if is_causal else "AutoModelForMaskedLM")
-    config = _resized_config(stored, flags, given, max_seq_length)
-    source_settings.record(config, stored, max_seq_length if flags.extend_positions else 0)
+    config = _resized_config(stored, flags, overrides)
+    source_settings.record(config, stored, length if flags.extend_positions else 0)
     vars(config).pop(layout.INPUTS, None)  # else `predict` would take the result for the fine-tuned model
     if tokenizer_name == flags.init_from and not flags.add_tokens:
-        return adopt(config, stored.tokenizer, flags, given, max_seq_length)
-    corpora = corpora or open_corpora(flags, flags.streaming)
+        return adopt(config, stored.tokenizer, flags, overrides, length)
     if flags.new_tokenizer or tokenizer_name == flags.init_from:
         old = stored.tokenizer
         tokenizer = tokenizer_for(flags, corpora) if flags.new_tokenizer else with_added_tokens(old, flags, corpora)
@@ -71,65 +64,65 @@ def from_pretrained(
     config = with_vocabulary(config, old, tokenizer, stored.what)
     if old.get_vocab() != tokenizer.get_vocab():
         log_length_change(old, tokenizer, corpora)
-    return adopt(config, tokenizer, flags, given, max_seq_length)
+    return adopt(config, tokenizer, flags, overrides, length)
 
 
-def planned(flags: Flags, given: Mapping[str, Any]) -> ModelSpec:
+def planned(flags: Flags, overrides: ModelOverrides) -> ModelSpec:
     """Size the model of `from_pretrained` without reading any text. The tokenizer is not the run's, if that is new."""
     stored = StoredModel(str(flags.init_from), "--init_from")
-    config = _resized_config(stored, flags, given, flags.max_seq_length)
+    config = _resized_config(stored, flags, overrides)
     tokenizer = stored.tokenizer if flags.tokenizer in (None, flags.init_from) else load_tokenizer(str(flags.tokenizer))
     config = with_vocabulary(config, own_tokenizer(stored, tokenizer), tokenizer, stored.what)
-    spec = adopt(config, tokenizer, flags, given, flags.max_seq_length)
+    spec = adopt(config, tokenizer, flags, overrides, flags.max_seq_length)
     config.vocab_size += flags.add_tokens or 0
     if flags.new_tokenizer:
         config.vocab_size, config.pad_token_id = flags.vocab_size, 1
     return spec
 
 
-def _resized_config(stored: StoredModel, flags: Flags, given: Mapping[str, Any], max_seq_length: int) -> Any:
+def _resized_config(stored: StoredModel, flags: Flags, overrides: ModelOverrides) -> Any:
     """Apply --shrink and --extend_positions, and refuse what contradicts the result. This needs no text."""
-    config = with_sizes(stored.config, given, stored.what) if flags.shrink else stored.config
+    config = with_sizes(stored.config, asdict(overrides), stored.what) if flags.shrink else stored.config
     if flags.extend_positions:
-        if "max_seq_length" not in given:
+        if overrides.max_seq_length is None:
             raise UsageError("--extend_positions needs the new length; give --max_seq_length")
-        config = with_length(config, max_seq_length, stored.what)
-    _settled_flags(config, flags, given)
+        config = with_length(config, flags.max_seq_length, stored.what)
+    _settled_flags(config, flags, overrides)
     return config
 
 
-def _settled_flags(config: Any, flags: ModelFlags, given: Mapping[str, Any]) -> dict[str, Any]:
+def _settled_flags(config: Any, flags: ModelFlags, overrides: ModelOverrides) -> dict[str, Any]:
     """Return the architecture and the sizes, and refuse the flags that contradict the model."""
     family, longest = family_of(config), hf_models.longest_input(config)
     values = {"arch": family.name if family else None, **hf_models.size_flags(config)}
     for name, value in values.items():
-        if given.get(name) not in (None, value):
+        if (asked := getattr(overrides, name)) not in (None, value):
             origin = f" (from --model_size {flags.model_size})" if flags.model_size and name != "arch" else ""
             raise UsageError(
-                f"--{name} {given[name]}{origin} contradicts --init_from {flags.init_from}, which has "
+                f"--{name} {asked}{origin} contradicts --init_from {flags.init_from}, which has "
                 f"{value or config.model_type}; drop the flag"
-                + (", or add --shrink to cut a smaller model" if name != "arch" and given[name] < value else "")
+                + (", or add --shrink to cut a smaller model" if name != "arch" and asked < value else "")
             )
-    if given.get("max_seq_length", 0) > longest:
+    if (overrides.max_seq_length or 0) > longest:
         raise UsageError(
-            f"--max_seq_length {given['max_seq_length']} is beyond the {longest} positions of --init_from "
+            f"--max_seq_length {overrides.max_seq_length} is beyond the {longest} positions of --init_from "
             f"{flags.init_from}; give {longest} or less, or add --extend_positions"
         )
     return values if architecture_of(config) else values | {"arch": None}
 
 
-def adopt(config: Any, tokenizer: Any, flags: ModelFlags, given: Mapping[str, Any], max_seq_length: int) -> ModelSpec:
+def adopt(config: Any, tokenizer: Any, flags: ModelFlags, overrides: ModelOverrides, max_seq_length: int) -> ModelSpec:
     """Fit a stored model's config to the tokenizer and to --dropout, and refuse the flags that contradict it."""
-    values, longest = _settled_flags(config, flags, given), hf_models.longest_input(config)
-    own_dropout = next((float(getattr(config, key)) for key in hf_models.dropout_keys(config)), 0.0)
-    if "dropout" in given:
-        hf_models.with_dropout(config, flags.dropout)
+    values, longest = _settled_flags(config, flags, overrides), hf_models.longest_input(config)
+    dropout = next((float(getattr(config, key)) for key in hf_models.dropout_keys(config)), 0.0)
+    if overrides.dropout is not None:
+        hf_models.with_dropout(config, dropout := overrides.dropout)
     config.vocab_size = max(config.vocab_size, token_settings(tokenizer)["vocab_size"])
     if architecture_of(config) is None:
         keys = unknown_keys(config, family.causal) if (family := family_of(config)) else []
         kind = f"{config.model_type} models" + (f" whose config has {', '.join(keys)}" if keys else "")
         logger.warning(f"{kind} train on padded batches, which is slower than the unpadded path")
-    values |= {"max_seq_length": min(max_seq_length, longest), "dropout": given.get("dropout", own_dropout)}
+    values |= {"max_seq_length": min(max_seq_length, longest), "dropout": dropout}
     return ModelSpec(config, tokenizer, values)
 
 

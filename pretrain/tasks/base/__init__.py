@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+import torch
 from torch import Tensor
 
 from pretrain.checkpoint.trainer_state import TrainerState
 from pretrain.config.batch import BatchPlan
+from pretrain.config.flags import Flags
 from pretrain.data.sampler import DataLoader
 from pretrain.distributed.context import DistContext
 from pretrain.experiment import layout
@@ -18,6 +20,9 @@ from pretrain.experiment.card import CardText, model_card
 from pretrain.model.loading.hf_models import empty_model, write_model
 from pretrain.model.loading.model_init import ModelSpec
 from pretrain.model.packed_model import PackedModel
+
+# Validation's masked sentences, each with its pairs of the right token and the model's guess.
+Examples = list[tuple[str, list[tuple[str, str]]]]
 
 
 class MicroBatch(Protocol):
@@ -34,7 +39,7 @@ class MicroBatch(Protocol):
 class EvalResult:
     metrics: dict[str, float]  # val_loss and the like
     score: float  # the lowest is the best model's
-    examples: list[tuple[str, list[tuple[str, str]]]] = field(default_factory=list)  # for TensorBoard
+    examples: Examples = field(default_factory=list)  # for TensorBoard
     leeway: float = math.inf  # a score that is this much above another is worse by more than chance
 
 
@@ -46,6 +51,7 @@ class Task(ABC):
     # These two mean what they do in Hugging Face Trainer.
     eval_on_start = False
     load_best_model_at_end = False
+    has_probe = False  # each checkpoint is scored on a few fixed batches, which takes a language model
 
     spec: ModelSpec
     chance_loss: float  # of a model that knows nothing; a loss far above it has diverged
@@ -54,6 +60,16 @@ class Task(ABC):
     teacher_identity: str | None = None
     # Weights that are fitted to data round differently on each machine, so rank 0 makes them for all.
     fits_first_weights = False
+
+    @property
+    def flag_values(self) -> Mapping[str, Any]:
+        """The model decides these flags."""
+        return self.spec.flag_values
+
+    @property
+    def weight_count(self) -> int:
+        with torch.device("meta"):
+            return self.build_model().weight_count
 
     @abstractmethod
     def build_model(self) -> PackedModel:
@@ -74,8 +90,15 @@ class Task(ABC):
         fitted: MicroBatch = batch
         return fitted
 
-    def trains_for_validation(self, fraction: float) -> bool:
-        """Tell whether training at `fraction` of the run has the objective that validation scores."""
+    def phase(self, fraction: float) -> str:
+        """Name the objective at `fraction` of the run. Losses compare only within one phase."""
+        return ""
+
+    def note_progress(self, step: int, before: float, after: float) -> None:  # noqa: B027
+        """Log what changes as `step` takes the run from one fraction to the next."""
+
+    def is_validated_as_trained(self, step: int, fraction: float) -> bool:
+        """Tell whether validation scores the model that is being trained. Only then does --patience count."""
         return True
 
     @abstractmethod
@@ -99,6 +122,9 @@ class Task(ABC):
     def default_flags(self, plan: BatchPlan) -> dict[str, Any]:
         """Return the values of the flags whose defaults depend on the steps in an epoch."""
         return {}
+
+    def accept(self, flags: Flags, plan: BatchPlan) -> None:  # noqa: B027
+        """Take note of the resolved flags, and refuse a batch that the task can't learn from."""
 
     def lr_groups(self) -> dict[str, tuple[float, int]]:
         """Return the peak learning rate and the warm-up steps of each group of weights that has its own."""

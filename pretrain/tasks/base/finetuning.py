@@ -22,7 +22,7 @@ from pretrain.batch import Batch
 from pretrain.checkpoint.trainer_state import TrainerState
 from pretrain.config.batch import BatchPlan
 from pretrain.config.finetune_flags import FinetuneFlags, LabelledFlags, default_lr
-from pretrain.config.flags import ModelFlags
+from pretrain.config.flags import ModelOverrides
 from pretrain.config.paths import absolute_if_local
 from pretrain.data.labelled.classes import ClassReader, require_known
 from pretrain.data.labelled.dataset import identity_of, read_labelled
@@ -32,9 +32,9 @@ from pretrain.data.reading.text_column import listed_columns
 from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
 from pretrain.experiment import layout
-from pretrain.experiment.directory import RunDirectory
 from pretrain.model.heads.classifier import Classifier, SequenceClassifier, fit_to_padded_path, output_layer
 from pretrain.model.loading import hf_models, model_init
+from pretrain.model.loading.model_init import ModelSpec
 from pretrain.model.loading.pretrained import StoredModel
 from pretrain.tasks.base import EvalResult, Task
 from pretrain.tasks.base.prediction import LogitsPredictor, TaskPredictor, labels_of
@@ -66,19 +66,11 @@ class Finetuning(Task):
     compared_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "f1")
     main_metric: ClassVar[str] = "f1"  # its highest value marks the best model
 
-    def __init__(self, flags: FinetuneFlags, given: Mapping[str, Any], resumed: RunDirectory | None) -> None:
-        stored_spec = model_init.from_run(resumed) if resumed else None
-        self.is_version_1 = stored_spec is not None and "version" not in getattr(stored_spec.config, layout.INPUTS)
-        self._data = data = self.read(flags.part(LabelledFlags), self.is_version_1)
+    def __init__(self, flags: FinetuneFlags, spec: ModelSpec, data: LabelledData) -> None:
+        self.spec, self._data, self._flags, self.labels = spec, data, flags, labels_of(spec.config)
         self._seed, self._source, self._random_init = flags.seed, str(flags.init_from), flags.random_init
-        self._eval_every, self._fewest_epochs = flags.eval_every, None if resumed or "epochs" in given else flags.epochs
-        self._new_head = self.is_version_1 or flags.new_head
-        if not resumed:
-            self.check_model(StoredModel(self._source, any_kind=True), flags, given)
-        self.spec = stored_spec or self._new_spec(flags.part(ModelFlags), given)
-        self.labels = labels_of(self.spec.config)
-        length = self.spec.flag_values.get("max_seq_length", flags.max_seq_length)
-        encoder = self.encoder(self.spec.tokenizer, self.spec.config, length)
+        self._new_head = is_version_1(spec.config) or flags.new_head
+        encoder = self.encoder(spec.tokenizer, spec.config, flags.max_seq_length)
         self._training = self.training_examples(encoder, data.training)
         self._validation = encoder.encode(data.validation, self.targets(data.validation))
         encoder.warn_of_truncation()
@@ -91,7 +83,7 @@ class Finetuning(Task):
         return read_labelled(cls.reader.for_finetuning(flags, is_version_1))
 
     @classmethod
-    def check_model(cls, stored: StoredModel, flags: FinetuneFlags, given: Mapping[str, Any]) -> None:
+    def check_model(cls, stored: StoredModel, flags: FinetuneFlags, overrides: ModelOverrides) -> None:
         """Refuse a model that a new run can't start from."""
         config, head = stored.config, cls.auto_class.removeprefix("AutoModelFor")
         has_class = type(config) in getattr(transformers, cls.auto_class)._model_mapping
@@ -143,25 +135,29 @@ class Finetuning(Task):
     def has_head(cls, config: Any) -> bool:
         return any(name.endswith(cls.auto_class.removeprefix("AutoModel")) for name in config.architectures or ())
 
-    def recorded_inputs(self, config: Any, items: Sequence[Item]) -> dict[str, Any]:
+    @classmethod
+    def recorded_inputs(cls, config: Any, items: Sequence[Item], flags: FinetuneFlags) -> dict[str, Any]:
         """Return what a new run's config must remember of the training items, for its resumes and exports."""
         return {}
 
-    def _new_spec(self, flags: ModelFlags, given: Mapping[str, Any]) -> model_init.ModelSpec:
-        stored = StoredModel(self._source, any_kind=True).checked()
-        if not self._random_init:
-            stored.settle_path(self.auto_class)
-        config, length = stored.config, stored.max_length(given.get("max_seq_length"))
-        spec = model_init.adopt(config, self.adapted_tokenizer(stored.tokenizer), flags, given, length)
-        fit_to_padded_path(config, spec.tokenizer, has_pairs=len(self._data.text_columns) == 2)
-        config.id2label = dict(enumerate(self._data.labels))
+    @classmethod
+    def new_spec(
+        cls, stored: StoredModel, flags: FinetuneFlags, overrides: ModelOverrides, data: LabelledData
+    ) -> ModelSpec:
+        """Describe the model of a new run: the stored one, with a head for the data."""
+        if not flags.random_init:
+            stored.settle_path(cls.auto_class)
+        config, length = stored.config, stored.max_length(overrides.max_seq_length)
+        spec = model_init.adopt(config, cls.adapted_tokenizer(stored.tokenizer), flags, overrides, length)
+        fit_to_padded_path(config, spec.tokenizer, has_pairs=len(data.text_columns) == 2)
+        config.id2label = dict(enumerate(data.labels))
         config.label2id = {label: number for number, label in config.id2label.items()}
-        config.problem_type = self.problem_type
-        inputs = {"text_columns": list(self._data.text_columns), "max_seq_length": length, "version": _VERSION}
-        setattr(config, layout.INPUTS, inputs | self.recorded_inputs(config, self._data.training))
-        values = {"lr": given.get("lr", default_lr(config.hidden_size))}
-        if given.get("label_names"):
-            values["label_names"] = absolute_if_local(given["label_names"])
+        config.problem_type = cls.problem_type
+        inputs = {"text_columns": list(data.text_columns), "max_seq_length": length, "version": _VERSION}
+        setattr(config, layout.INPUTS, inputs | cls.recorded_inputs(config, data.training, flags))
+        values: dict[str, Any] = {"lr": default_lr(config.hidden_size) if overrides.lr is None else overrides.lr}
+        if flags.label_names:
+            values["label_names"] = absolute_if_local(flags.label_names)
         return replace(spec, flag_values=spec.flag_values | values)
 
     def build_model(self) -> Classifier:
@@ -233,10 +229,8 @@ class Finetuning(Task):
 
     def default_flags(self, plan: BatchPlan) -> dict[str, Any]:
         steps = self.steps_for(1, plan)
-        values: dict[str, Any] = {"eval_every": self._eval_every or steps}
-        if self._fewest_epochs:
-            values["epochs"] = max(self._fewest_epochs, min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS / steps)))
-        return values
+        epochs = max(FinetuneFlags.epochs or 0, min(_MOST_EPOCHS, math.ceil(_ENOUGH_STEPS / steps)))
+        return {"eval_every": steps, "epochs": epochs}
 
     def describe_data(self, plan: BatchPlan, steps: int | None) -> str:
         data, epochs = self._data, (steps or 0) / self.steps_for(1, plan)
@@ -270,6 +264,10 @@ class Finetuning(Task):
         """A model is saved only right after it is validated, so the last scores are its own."""
         files.write_json(folder / layout.SCORES, self._report | {"step": state.step})  # which the card reads
         super().save_model(folder, weights, run, state)
+
+
+def is_version_1(config: Any) -> bool:
+    return "version" not in getattr(config, layout.INPUTS)
 
 
 def own_groups(groups: list[np.ndarray], ctx: DistContext) -> list[np.ndarray]:

@@ -13,37 +13,34 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from pretrain import tasks
 from pretrain.batch import Batch, starts_of
 from pretrain.checkpoint.trainer_state import TrainerState
 from pretrain.config.batch import BatchPlan
 from pretrain.config.flags import DataFlags, Flags, ModelFlags, WindowFlags
 from pretrain.config.paths import split_sources
 from pretrain.data.diagnostics import warn_of_repeats
-from pretrain.data.masking import Objective, require_mask_token
+from pretrain.data.masking import Objective
 from pretrain.data.pipeline import load_data
 from pretrain.data.reading import Corpus
 from pretrain.data.rng import splitmix64, uniform
 from pretrain.data.sampler import DataLoader, GlobalSampler, InfiniteIterator
 from pretrain.data.sequences import Sequences
-from pretrain.data.sources import tokenizer_for
 from pretrain.data.tokenization import Vocabulary
 from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
 from pretrain.experiment.directory import RunDirectory
-from pretrain.model.adaptation import positions
 from pretrain.model.adaptation.calibration import Calibration
 from pretrain.model.adaptation.distillation import Student, Teacher
 from pretrain.model.adaptation.source import first_model
-from pretrain.model.architectures import USUAL_LENGTH, architecture_named
+from pretrain.model.architectures import USUAL_LENGTH
 from pretrain.model.attention import window
 from pretrain.model.heads.language_model import LanguageModel
-from pretrain.model.loading import hf_models, model_init, source_settings
+from pretrain.model.loading import hf_models, source_settings
 from pretrain.model.loading.model_init import ModelSpec, init_weights
 from pretrain.model.loading.pretrained import StoredModel
 from pretrain.model.loading.rescaling import rescaled
 from pretrain.model.losses.sampled_softmax import VocabularySampler
-from pretrain.tasks.base import EvalResult, Task
+from pretrain.tasks.base import EvalResult, Examples, Task
 
 _SAMPLE_SALT = -1
 _COUNTED_TOKENS = 2_000_000
@@ -54,6 +51,7 @@ _LARGEST_EXPONENT = 700
 
 class Pretraining(Task):
     objective: ClassVar[type[Objective]]
+    has_probe = True
 
     def __init__(self, flags: Flags, spec: ModelSpec, corpora: list[Corpus]) -> None:
         self.spec, self._seed, self.eval_on_start = spec, flags.seed, bool(flags.init_from)
@@ -149,6 +147,11 @@ class Pretraining(Task):
         width = window.current_window(self.spec.config, self._window_flags, step, fraction, for_export=validating)
         return {"window": width, "sample": sampler.sample(offset) if sampler else None}
 
+    def is_validated_as_trained(self, step: int, fraction: float) -> bool:
+        """It is not while training has an attention window that the export lacks."""
+        trained, validated = (self.forward_options(step, fraction, x)["window"] for x in (False, True))
+        return bool(trained == validated)
+
     def held_out_batches(self, tokens: int) -> Iterator[Batch] | None:
         return self._data.validation.batches(tokens) if self._data.validation else None
 
@@ -162,7 +165,7 @@ class Pretraining(Task):
         examples = self._examples(model, validation.batch(nearest[:_EXAMPLES]))
         return EvalResult({f"val_{name}": value for name, value in scores.items()}, scores["loss"], examples)
 
-    def _examples(self, model: Any, batch: Batch) -> list[tuple[str, list[tuple[str, str]]]]:
+    def _examples(self, model: Any, batch: Batch) -> Examples:
         guesses, decode = model(batch, predict=True)[1].cpu().numpy(), self.spec.tokenizer.decode
         examples = []
         for start, length in zip(starts_of(batch.lengths), batch.lengths, strict=True):
@@ -206,34 +209,3 @@ def tokens_at_once(device: torch.device, vocabulary_size: int, objective: type[O
     """Choose a batch size that keeps the logits small. A sequence is never split, so a batch may be larger."""
     logits = 2**27 if device.type == "cuda" else 2**23
     return min(2**14 if device.type == "cuda" else 2**11, int(logits / vocabulary_size / objective.validated_fraction))
-
-
-def _next_phase(spec: ModelSpec, before: Flags, flags: Flags) -> ModelSpec:
-    """Apply what a fork changes about its parent's model. A resume changes nothing."""
-    if flags.dropout != before.dropout:
-        hf_models.with_dropout(spec.config, flags.dropout)
-    if flags.max_seq_length <= (longest := hf_models.longest_input(spec.config)):
-        return spec
-    # A longer table of learned positions would have no optimizer state.
-    is_rotary = not positions.position_tables(spec.config)
-    if not (is_rotary and flags.extend_positions):
-        remedy = "add --extend_positions" if is_rotary else "start anew with --init_from and --extend_positions"
-        raise UsageError(
-            f"--max_seq_length {flags.max_seq_length} is beyond the parent's {longest} positions; {remedy}"
-        )
-    return replace(spec, config=positions.with_length(spec.config, flags.max_seq_length, "the parent"))
-
-
-def build_task(flags: Flags, given: Mapping[str, Any], corpora: list[Corpus], resumed: RunDirectory | None) -> Task:
-    """Make the task that pretrains the model which the flags, or the resumed run, describe."""
-    if resumed:
-        spec = _next_phase(model_init.from_run(resumed, flags.tokenizer), resumed.read_flags(), flags)
-    elif flags.init_from:
-        spec = model_init.from_pretrained(flags, given, str(flags.tokenizer), flags.max_seq_length, corpora)
-    else:
-        tokenizer = tokenizer_for(flags.part(DataFlags), corpora)
-        if not architecture_named(str(flags.arch)).causal:
-            require_mask_token(Vocabulary.of(tokenizer))  # before the config, which needs its pad token
-        config = hf_models.new_config(flags.part(ModelFlags), tokenizer, flags.max_seq_length)
-        spec = ModelSpec(config, tokenizer)
-    return tasks.pretraining_task(spec.config)(replace(flags, **spec.flag_values), spec, corpora)

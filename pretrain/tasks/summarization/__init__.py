@@ -21,17 +21,14 @@ class Summarization(Finetuning):
     logged_metrics = compared_metrics = ROUGES
     main_metric = "rouge1"
 
-    def __init__(self, flags: FinetuneFlags, given: Mapping[str, Any], resumed: RunDirectory | None) -> None:
-        self._flags = flags
-        super().__init__(flags, given, resumed)
-
     @classmethod
     def recognises(cls, config: Any) -> bool:
         return bool((getattr(config, layout.INPUTS, None) or {}).get("summary") == cls.kind)
 
-    def recorded_inputs(self, config: Any, items: Sequence[Item]) -> dict[str, Any]:
-        count = self._flags.summary_sentences or median_high(len(split_sentences(item.labels[0])) for item in items)
-        return {"summary": self.kind, "summary_sentences": count}
+    @classmethod
+    def recorded_inputs(cls, config: Any, items: Sequence[Item], flags: FinetuneFlags) -> dict[str, Any]:
+        count = flags.summary_sentences or median_high(len(split_sentences(item.labels[0])) for item in items)
+        return {"summary": cls.kind, "summary_sentences": count}
 
     @staticmethod
     def predictions(items: Sequence[Item], logits_of: LogitsOf, labels: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -16,11 +16,12 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pretrain import RunFailed, UsageError, files
-from pretrain.checkpoint import checkpoints, mirror, uploader
-from pretrain.checkpoint.local_copy import LocalCopy
+from pretrain.checkpoint import checkpoints
 from pretrain.cli import main
 from pretrain.experiment import remote_layout
 from pretrain.experiment.directory import RunDirectory
+from pretrain.run.stores import bucket, uploader
+from pretrain.run.stores.local_copy import LocalCopy
 from pretrain.storage import cache_entries, lease
 from pretrain.storage.bucket import Bucket
 from pretrain.train import train
@@ -131,7 +132,7 @@ def test_an_outage_costs_a_warning_and_a_bounded_disk(url, server, undisturbed, 
 
 
 def test_a_result_that_is_not_uploaded_is_kept_and_the_same_command_sends_it(url, server, monkeypatch, tmp_path):
-    monkeypatch.setattr(mirror, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(bucket, "_PATIENCE_SECONDS", 0)
     server.admits = lambda request: not request.startswith("PUT") or "/model/" not in request
     with pytest.raises(RunFailed, match=r"not uploaded.*Access Denied"):
         train(**tiny(url, **FLAGS | {"num_iterations": 1}))
@@ -203,7 +204,7 @@ def test_a_stop_that_a_slow_store_outlasts_is_safe_on_disk(launcher, url, server
 
 def on_its_own_machine(folder, words):
     os.environ |= {"PRETRAIN_CACHE": str(folder / os.environ["RANK"]), "LOCAL_RANK": "0"}
-    mirror._PATIENCE_SECONDS = 0
+    bucket._PATIENCE_SECONDS = 0
     main(words)
 
 

@@ -1,14 +1,9 @@
 """This module chooses the fastest shipped ZeRO config that fits a GPU, and says when a slower one is needless."""
 
-from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from pretrain.config.deepspeed_file import offloads, zero_stage
 from pretrain.config.flags import EngineFlags
-from pretrain.distributed.context import DistContext
-from pretrain.model.packed_model import PackedModel
 
 # The fastest comes first. Each has its stage, and the bytes of a weight that every rank holds and that ranks share:
 # the weight and its gradient, and then fp32 master weights, two moments and the gradient that the update reads.
@@ -22,17 +17,6 @@ _CONFIGS = {
 }
 _ACTIVATIONS_FRACTION = 0.5
 _OFFLOADED_BYTES = 16
-
-
-def config_for(build_model: Callable[[], PackedModel], flags: EngineFlags, memory: int, ctx: DistContext) -> str:
-    """Name the fastest config for the job's smallest GPU, this rank's having `memory` bytes."""
-    with torch.device("meta"):
-        weights = build_model().weight_count
-    return fastest_that_fits(flags, weights, ctx.data_size, min(ctx.all_gather(memory)))
-
-
-def gpu_memory(device: torch.device) -> int | None:
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
 def fastest_that_fits(flags: EngineFlags, weights: int, ranks: int, memory: int) -> str:

@@ -10,10 +10,10 @@ from loguru import logger
 
 from pretrain import files
 from pretrain.checkpoint import checkpoints
-from pretrain.checkpoint.uploader import delete_folder
 from pretrain.errors import UsageError
 from pretrain.experiment import layout, remote_layout
 from pretrain.experiment.directory import RunDirectory
+from pretrain.run.stores.uploader import delete_folder
 from pretrain.storage import cache_entries, downloads, lease
 from pretrain.storage.bucket import Bucket, Listing
 
