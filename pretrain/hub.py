@@ -1,24 +1,22 @@
 """Models and tokenizers are loaded from a folder, the local cache or the Hugging Face hub, without hanging."""
 
+import logging
 import os
 import re
 import threading
-import time
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from loguru import logger
-
 from pretrain.errors import PretrainError, RunFailed, UsageError
+from pretrain.redaction import redacted
 
 T = TypeVar("T")
 
 NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _ANSWER_SECONDS = 9.0
-_RETRY_SECONDS = (1.0, 2.0, 4.0)
-_LONGEST_RETRY_SECONDS = 60
+_RETRIES = 2
 _ASKS_FOR_REMOTE_CODE = "trust_remote_code=True"
 
 
@@ -63,28 +61,33 @@ def summary(error: BaseException, length: int = 240) -> str:
 def probe(path: str) -> int | PretrainError:
     """Return the HTTP status that the hub gives for `path`, or an error that says why it is out of service.
 
-    A busy hub is asked again, with exponential backoff or after the time that it names.
+    A busy hub is asked again by its own client, which heeds the wait that it names.
     """
     from huggingface_hub import constants
+    from huggingface_hub.utils import build_hf_headers, http_backoff
 
     for variable in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
         if os.environ.get(variable, "").upper() in constants.ENV_VARS_TRUE_VALUES:
             return UsageError(f"the Hugging Face hub is turned off by {variable}")
     endpoint = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
     host = re.split("@|://", endpoint)[-1]  # without any password
-    waits = iter(_RETRY_SECONDS)
-    while True:
-        response = _head(f"{endpoint}/{quote(path)}")
-        if isinstance(response, str):
-            return UsageError(f"the Hugging Face hub at {host} {response}")
-        if not (busy := _busy(response)):
-            return int(response.status_code)
-        if (seconds := next(waits, None)) is None:
-            return busy
-        asked = response.headers.get("Retry-After", "")
-        seconds = min(int(asked), _LONGEST_RETRY_SECONDS) if asked.isdecimal() else seconds
-        logger.info("The Hugging Face hub answers with HTTP {}; retrying in {:g} s", response.status_code, seconds)
-        time.sleep(seconds)
+    response = _head(url := f"{endpoint}/{quote(path)}")
+    if isinstance(response, str):
+        return UsageError(f"the Hugging Face hub at {host} {response}")
+    if busy := _busy(response):
+        logging.getLogger(http_backoff.__module__).addFilter(_without_secrets)
+        try:
+            response = http_backoff(
+                "HEAD", url, max_retries=_RETRIES, headers=build_hf_headers(), timeout=_ANSWER_SECONDS
+            )
+        except Exception as error:
+            return busy_error(error) or busy
+    return int(response.status_code)
+
+
+def _without_secrets(record: logging.LogRecord) -> bool:
+    record.msg = redacted(str(record.msg))
+    return True
 
 
 def busy_error(error: BaseException) -> RunFailed | None:

@@ -1,12 +1,13 @@
 """This module scores predictions: by accuracy, precision, recall and F1 of rows or entities, and by correlation."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+from scipy import stats
+from sklearn.metrics import matthews_corrcoef
 
 from pretrain.data.labelled.tags import TagScheme
 from pretrain.text import table
@@ -21,7 +22,8 @@ def classification_scores(
 ) -> dict[str, Any]:
     """The overall figures are macro averages, over the labels that either side has. Of two, the last is positive."""
     by_label = _by_label(*({(label, row) for row, label in enumerate(labels)} for labels in (truth, guesses)))
-    overall = {"accuracy": _accuracy(truth, guesses), **_macro_means(by_label), "matthews": _matthews(truth, guesses)}
+    matthews = float(matthews_corrcoef(truth, guesses)) if len(by_label) > 1 else 0.0
+    overall = {"accuracy": _accuracy(truth, guesses), **_macro_means(by_label), "matthews": matthews}
     if len(all_labels) == 2:
         overall["binary_f1"] = by_label.get(all_labels[-1], {"f1": 0.0})["f1"]
     return overall | {"labels": by_label}
@@ -37,9 +39,10 @@ def multilabel_scores(truth: Sequence[Collection[str]], guesses: Sequence[Collec
 
 def regression_scores(truth: np.ndarray, guesses: np.ndarray) -> dict[str, float]:
     """A correlation with values that are all the same counts as 0."""
+    varies = all(0 < np.ptp(x) < np.inf for x in (truth, guesses))
     return {
-        "spearman": _pearson(_ranks(truth), _ranks(guesses)),
-        "pearson": _pearson(truth, guesses),
+        "spearman": float(stats.spearmanr(truth, guesses).statistic) if varies else 0.0,
+        "pearson": float(stats.pearsonr(truth, guesses).statistic) if varies else 0.0,
         "mse": float(np.square(truth - guesses).mean()),
     }
 
@@ -82,25 +85,6 @@ def _measures(right: int, support: int, tries: int) -> dict[str, float]:
 
 def _macro_means(by_label: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
     return {name: fmean([scores[name] for scores in by_label.values()] or [0]) for name in MEASURES}
-
-
-def _matthews(truth: Sequence[str], guesses: Sequence[str]) -> float:
-    """Compute the Matthews correlation coefficient, in its form for any number of classes (Gorodkin, 2004)."""
-    true, guessed, rows = Counter(truth), Counter(guesses), len(truth)
-    right = sum(label == guess for label, guess in zip(truth, guesses, strict=True))
-    covariance = right * rows - sum(count * guessed[label] for label, count in true.items())
-    variances = math.prod(rows**2 - sum(count**2 for count in side.values()) for side in (true, guessed))
-    return covariance / math.sqrt(variances) if variances else 0.0
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Tied values share the mean of their ranks."""
-    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[groups]
-
-
-def _pearson(first: np.ndarray, second: np.ndarray) -> float:
-    return float(np.corrcoef(first, second)[0, 1]) if all(0 < np.ptp(x) < np.inf for x in (first, second)) else 0.0
 
 
 def _accuracy(truth: Sequence[Any], guesses: Sequence[Any]) -> float:
