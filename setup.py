@@ -1,7 +1,10 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+ROOT = Path(__file__).parent
+VERSION = re.search(r'__version__ = "(.+)"', (ROOT / "pretrain" / "__init__.py").read_text("utf-8"))[1]
 TRACKERS = {
     "mlflow": ["mlflow-skinny>=3", "SQLAlchemy>=2", "alembic>=1.13"],
     "wandb": ["wandb>=0.19"],
@@ -29,14 +32,26 @@ TOOLS = [
 
 setup(
     name="pretrain",
-    version="0.1.0",
+    version=VERSION,
     description="Pretrain language encoders with DeepSpeed, fast and without losing a run",
-    long_description=Path(__file__).with_name("README.md").read_text("utf-8"),
+    long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
+    keywords=["pretraining", "deepspeed", "bert", "roberta", "modernbert", "encoder", "transformers"],
+    classifiers=[
+        "Development Status :: 4 - Beta",
+        "Environment :: Console",
+        "Intended Audience :: Developers",
+        "Intended Audience :: Science/Research",
+        "Operating System :: POSIX :: Linux",
+        "Programming Language :: Python :: 3 :: Only",
+        "Programming Language :: Python :: 3.11",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
     python_requires=">=3.11",
     packages=[*find_packages(include=["pretrain", "pretrain.*"]), "pretrain.ds_configs"],
     package_dir={"pretrain.ds_configs": "ds_configs"},
-    package_data={"pretrain.config": ["*.yaml"], "pretrain.ds_configs": ["*.json"]},
+    package_data={"pretrain": ["py.typed"], "pretrain.config": ["*.yaml"], "pretrain.ds_configs": ["*.json"]},
     install_requires=[
         "torch>=2.11,<2.14",
         # The backend reads its internals, which any release may change.
@@ -61,6 +76,7 @@ setup(
         "rich>=13",
         "rouge-score>=0.1.2,<0.2",
         "safetensors>=0.8,<1",
+        "scikit-learn>=1.5,<2",
         "scipy>=1.13,<2",
         "sentence-transformers>=6.3,<7",
         "sentencepiece>=0.2,<1",

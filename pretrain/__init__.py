@@ -8,6 +8,8 @@ from typing import Any
 
 from pretrain.errors import PretrainError, RunFailed, RunStopped, UsageError
 
+__version__ = "0.2.0"
+
 _HOMES = {
     "InfiniteIterator": "pretrain.data.sampler",
     "RobertaMLMModel": "pretrain.library",

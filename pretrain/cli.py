@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import fire
 
-from pretrain import files, terminal
+from pretrain import __version__, files, terminal
 from pretrain.commands import Command
 from pretrain.config.spec import describe_flags, split_words, wants_help
 from pretrain.config.urls import redacted, without_credentials
@@ -34,6 +34,7 @@ _MODULES = {
     "doctor": ("doctor",),
 }
 COMMANDS = {command: f"pretrain.commands.{module}" for module, commands in _MODULES.items() for command in commands}
+_MORE_HELP = "`pretrain COMMAND --help` lists its flags, and `pretrain --version` names the release."
 # The launcher ends all ranks when one exits, so the others wait for the one that prints the error.
 _SILENT_WAIT_SECONDS = 3
 
@@ -115,7 +116,10 @@ def _run(words: list[str]) -> None:
     launcher_words = [words.pop(0)] if words and words[0].startswith("--local_rank=") else []
     if not words or words[0] in ("--help", "-h", "help"):
         lines = "".join(f"\n  {name:<11}{_command(name).summary}" for name in COMMANDS)
-        print(f"Usage: pretrain COMMAND [--flag value ...]\n{lines}\n\n`pretrain COMMAND --help` lists its flags.")
+        print(f"Usage: pretrain COMMAND [--flag value ...]\n{lines}\n\n{_MORE_HELP}")
+        return
+    if words[0] == "--version":
+        print(f"pretrain {__version__}")
         return
     name, *words = words
     if name not in COMMANDS:

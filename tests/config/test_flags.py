@@ -138,7 +138,13 @@ def test_a_hugging_face_style_file_is_filled_in_and_its_own_values_count(tmp_pat
     start, _ = read_start(values | {"recipe": "fast"})
     assert (start.flags.lr, start.flags.max_grad_norm) == (0.25, 0.5)
     config = filled_in(
-        start.ds_file.template, start.flags, BatchPlan(16, False, 2, 2), lr=0.25, dtype="bf16", torch_adam=True, bucket=9
+        start.ds_file.template,
+        start.flags,
+        BatchPlan(16, False, 2, 2),
+        lr=0.25,
+        dtype="bf16",
+        torch_adam=True,
+        bucket=9,
     )
     assert (
         "auto" not in json.dumps(config) and config["train_micro_batch_size_per_gpu"] == 4 and config["bf16"]["enabled"]
