@@ -179,9 +179,36 @@ def test_a_narrower_model_predicts_like_a_source_that_had_room_to_spare(arch, he
     stock = with_spare_room(make(arch, tokenizer), heads)
     config = with_sizes(stock.config, {"h_dim": 24, "num_heads": heads}, "The model")
     assert hf_models.size_flags(config) == {"num_layers": 3, "num_heads": heads, "h_dim": 24, "ff_dim": 36}
+    cut = pruned(stock, config, calibration(stock, tokenizer))
+    # The tied embedding shows the basis, which must hold all of the stream, and in which the layers must agree.
+    old, new = (x.get_input_embeddings().weight.detach() for x in (stock, cut))
+    assert new.norm() > 0.999 * old.norm()
+    found, wanted = (states(x, tokenizer) for x in (cut, stock))
+    assert F.cosine_similarity((found @ new.T).flatten(), (wanted @ old.T).flatten(), 0) > 0.92
     # A masked model's head has an activation and a norm, which no rotation passes through unharmed.
-    least = 0.9 if arch == "gpt2" else 0.7
-    assert likeness(pruned(stock, config, calibration(stock, tokenizer)), stock, tokenizer) > least
+    assert likeness(cut, stock, tokenizer) > (0.9 if arch == "gpt2" else 0.7)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_channels_that_stay_take_over_from_their_copies(arch, tokenizer):
+    stock = make(arch, tokenizer).requires_grad_(False)
+    for name, role in roles_of(stock).items():
+        module = stock.get_submodule(name)
+        if role is Role.FF_IN:  # 24 copies of two channels, so that both are among any 32
+            for values in (matrix_of(module), *([] if module.bias is None else [module.bias])):
+                for half in values.split(48):
+                    half.copy_(half[torch.arange(48) % 2])
+    cut = pruned(stock, with_sizes(stock.config, {"ff_dim": 32}, "The model"), calibration(stock, tokenizer))
+    found, wanted = (states(x, tokenizer) for x in (cut, stock))
+    assert (found - wanted).norm() < 0.03 * wanted.norm()
+
+
+@torch.no_grad()
+def states(model, tokenizer):
+    """Return how the last hidden states of many tokens differ from their mean."""
+    ids = torch.from_numpy(batch_for(model, tokenizer, [100] * 4).ids).view(4, -1)
+    found = model.eval().base_model(ids).last_hidden_state.flatten(0, 1)
+    return found - found.mean(0)
 
 
 def likeness(model, source, tokenizer):
