@@ -137,7 +137,8 @@ def test_fixed_shapes_give_every_step_of_a_phase_one_shape_and_the_same_run(phas
 
     def noting(self, batch):
         packed = pack(self, batch)
-        shapes.add((len(packed.ids), len(packed.predicted)))
+        if self.training:  # a checkpoint's loss is scored on batches as they are
+            shapes.add((len(packed.ids), len(packed.predicted)))
         return packed
 
     monkeypatch.setattr(PackedModel, "pack_padded", noting)
