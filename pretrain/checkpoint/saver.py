@@ -95,5 +95,6 @@ class Saver:
 
     def _prune(self, what: str) -> list[int]:
         with checkpoints.writing(what, self._run):
-            self._store.prune()
+            if self._run == self._store.run.path:  # a draft has one checkpoint
+                self._store.prune()
             return checkpoints.kept_steps(self._run)

@@ -179,8 +179,8 @@ class BucketStore(Store):
 
     def prune(self) -> None:
         """The uploader prunes, since it knows what has arrived."""
-        if self._uploader:  # a fork's first checkpoint comes before the run is there to upload
-            self._uploader.after_save()
+        assert self._uploader
+        self._uploader.after_save()
 
     def _finish(self) -> None:
         """Wait for the upload, and raise on all ranks if it fails."""
