@@ -202,14 +202,21 @@ def test_a_folder_of_runs_is_not_a_run(bare):
         train(load_checkpoint_dir=bare[0].parent)
 
 
-def test_precisions(log):
+def test_precisions():
     cpu, gpu = map(hardware.torch.device, ("cpu", "cuda"))
     assert hardware.choose_dtype("auto", ["bf16", "fp32"], cpu) == "bf16"
     assert hardware.choose_dtype("auto", ["fp16", "fp32"], gpu) == "fp16"
     assert hardware.choose_dtype("auto", ["fp16", "fp32"], cpu) == "fp32"
     with pytest.raises(UsageError, match="--dtype fp32"):
         hardware.choose_dtype("fp16", ["fp32"], cpu)
-    assert not log and hardware.choose_dtype("bf16", ["fp32"], cpu) == "bf16" and "emulates" in log[0]
+    assert hardware.choose_dtype("bf16", ["fp32"], cpu) == "bf16"
+
+
+@pytest.mark.parametrize("native", [["fp32"], ["bf16", "fp32"]])
+def test_emulated_bf16_draws_a_warning(native, tmp_path, log, monkeypatch):
+    monkeypatch.setattr(hardware, "native_precisions", lambda device: native)
+    train(**tiny(tmp_path, dtype="bf16", num_iterations=1))
+    assert any("emulates" in line for line in log) == ("bf16" not in native)
 
 
 def test_ranks_share_out_the_cores(monkeypatch):
