@@ -5,7 +5,7 @@
     python -m benchmarks.baselines peak                 # this machine's matmul rate, the physical limit
 
 Both train 6 layers x 256 on batches of 8 lines with dropout 0.1 and 15% masking, in the fastest
-precision that the machine has. The last line printed is JSON. Only real tokens count, never padding.
+precision that the machine has, or with BENCH_FP32=1 in fp32. The last line printed is JSON. Only real tokens count.
 `--model_size`, `--batch_size` and `--tokenizer` change those. `trainer` needs the accelerate package.
 """
 
@@ -32,6 +32,8 @@ TOKENIZER = "roberta-base"
 
 
 def has_bf16() -> bool:
+    if os.environ.get("BENCH_FP32"):
+        return False
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     flags = Path("/proc/cpuinfo").read_text().split()
