@@ -21,12 +21,12 @@ fast:
     base: {sampled_vocabulary: null}
     large: {sampled_vocabulary: null}
   # Adam stays on the first plateau at this rate. The decay keeps the weights from growing without end.
-  # This pair is off the plateau after some 300 steps, and from then on a narrow window holds it back.
+  # The causal phase gets this pair off the plateau, so a narrow window adds nothing.
   modernbert with muon:
     flags:
       lr: 6.0e-3
       weight_decay: 0.1
-      widen_within: 600
+      attention_window: null
       rescale_export: true
       causal_fraction: 0.25
       duplicate_token_weight: 0.4

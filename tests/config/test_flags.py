@@ -78,11 +78,18 @@ def test_the_recipe_adds_its_objectives_to_a_new_modernbert_alone(other):
     assert (plain.causal_fraction, plain.duplicate_token_weight) == (0, 0)
 
 
+def test_the_recipe_has_a_window_only_where_it_has_no_causal_phase():
+    assert flags_of(recipe="fast").attention_window is None
+    assert flags_of(recipe="fast", optimizer="adam").attention_window == 2
+    assert flags_of(recipe="fast", arch="roberta").attention_window == 2
+
+
 @pytest.mark.parametrize("share", ["widen_from", "widen_until"])
-def test_a_given_share_of_widening_is_not_hastened_by_the_recipe(share):
-    assert flags_of(recipe="fast").widen_within
-    assert flags_of(recipe="fast", **{share: 0.5}).widen_within is None
-    assert flags_of(recipe="fast", widen_within=50, **{share: 0.5}).widen_within == 50
+def test_a_given_share_of_widening_is_not_hastened_by_a_config(share, tmp_path):
+    config = written(tmp_path / "a.json", {"widen_within": 600})
+    assert flags_of(config=config).widen_within == 600
+    assert flags_of(config=config, **{share: 0.5}).widen_within is None
+    assert flags_of(config=config, widen_within=50, **{share: 0.5}).widen_within == 50
 
 
 @pytest.mark.parametrize(

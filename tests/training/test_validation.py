@@ -76,6 +76,7 @@ def test_patience_waits_for_a_window_that_validation_lacks(held_out, tmp_path):
 )
 def test_an_exported_model_is_the_validated_one_while_the_window_is_narrow(arch, within, window, held_out, tmp_path):
     flags = {"recipe": "fast", "arch": arch, "lr": 0.02, "num_iterations": 60, "eval_every": 15, "widen_within": within}
+    flags |= {"attention_window": 2, "causal_fraction": 0}
     assert run_case(tiny(tmp_path, **flags, validation_dataset=held_out, stop_at=15))[0] == 143
     export(str(tmp_path / "run"), output=str(tmp_path / "early"))
     loss = evaluate(str(tmp_path / "early"), dataset=held_out, max_seq_length=48)["loss"]
