@@ -21,7 +21,8 @@ from benchmarks.measuring import PRETRAIN, measure, print_table, trained
 CLASSIC_STEPS = 10_000
 CHANGES: dict[str, dict[str, Any]] = {
     "fast": {},
-    "no_window": {"attention_window": "none"},
+    "no_causal_phase": {"causal_fraction": 0},
+    "window": {"attention_window": 2, "widen_within": 600},
     "no_frequency_bias": {"frequency_bias": False},
     "whole_vocabulary": {"sampled_vocabulary": "none"},
     "masking_15": {"mask_prob": 0.15},
@@ -109,13 +110,15 @@ def peer(
     validation: str,
     minutes: float = 40,
     rates: tuple[float, ...] = (5e-4, 1e-3, 2e-3),
+    shares: tuple[float, ...] = (0.125, 0.25),
     side_by_side: bool = False,
     plot: str | None = None,
     **flags: Any,
 ) -> None:
-    """Train the peer at each learning rate, and the recipe for a quarter of the peer's time."""
+    """Train the peer at each learning rate, and the recipe for each of the `shares` of the peer's time."""
     peers: dict[str, Contender] = {f"peer at {x:g}": partial(theirs, text, validation, minutes, x) for x in rates}
-    race(peers | {"fast": partial(ours, text, validation, minutes / 4, flags)}, side_by_side, plot)
+    own = {f"fast for {minutes * x:g}": partial(ours, text, validation, minutes * x, flags) for x in shares}
+    race(peers | own, side_by_side, plot)
 
 
 def ablation(

@@ -72,6 +72,13 @@ def own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def git_asked_once():
+    from tests import git_once
+
+    git_once.install()
+
+
 @pytest.fixture(scope="module", autouse=True)
 def frozen_heap():
     """Spares the garbage collector the libraries' objects, which take it half a second each time."""

@@ -38,6 +38,11 @@ def test_help_for_every_command_and_a_misspelt_one():
     assert result.returncode == 2 and "TEXT is missing" in result.stderr
 
 
+def test_the_version_is_the_changelogs_newest():
+    name, version = jobs.cli("--version").stdout.split()
+    assert name == "pretrain" and (jobs.ROOT / "CHANGELOG.md").read_text().split("\n## ")[1].split()[0] == version
+
+
 def test_the_deepspeed_launchers_flag_may_come_before_the_command():
     result = jobs.cli("--local_rank=0", "finetune", "--help")
     assert result.returncode == 0 and result.stdout.startswith("Usage: pretrain finetune")

@@ -55,6 +55,7 @@ def test_bad_options_are_refused(tmp_path, name, options, message):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.full
 def test_flags_devices_and_a_signal_reach_the_rank(tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     run = tmp_path / "my runs" / AWKWARD

@@ -9,9 +9,11 @@ from pretrain.backend.muon_owners import cost
 from pretrain.commands.train import PLAN
 from pretrain.config.flags import Flags
 from pretrain.config.spec import split_words
+from pretrain.experiment.directory import RunDirectory
 from pretrain.planning import traffic
 from pretrain.planning.plans import make_plan
 from pretrain.planning.workload import Zero
+from pretrain.train import train
 from tests import jobs
 
 BASE = {"model_size": "base", "num_gpus": 8, "batch_size": 32}
@@ -170,6 +172,14 @@ def test_json_holds_each_config_with_its_terms(capsys):
     configs = json.loads(capsys.readouterr().out)["configs"]
     assert len(configs) == 7
     assert all(config["terms_gb"]["activations"] < config["memory_gb"] for config in configs)
+
+
+def test_a_plan_and_a_run_fit_the_recipe_alike(tmp_path):
+    flags = jobs.tiny(tmp_path, recipe="fast", lr=None, num_iterations=2, tokens_per_batch=96)
+    planned, run = make_plan(flags | {"device": "cpu"}).work.flags, RunDirectory(train(**flags)).read_flags()
+    for name in ("lr", "weight_decay", "warmup", "tokens_per_batch", "checkpoint_every", "ds_config", "h_dim"):
+        assert getattr(planned, name) == getattr(run, name), name
+    assert run.lr != Flags().lr
 
 
 @pytest.mark.full

@@ -112,6 +112,7 @@ def test_the_bucket_keeps_the_lowest_loss_and_a_blank_machine_goes_back_to_it(ur
     assert "Resuming from step 20" in log and steps_in(url) == [28]
 
 
+@full
 def test_an_outage_costs_a_warning_and_a_bounded_disk(url, server, undisturbed, tmp_path, log):
     on_disk = []
 
@@ -213,7 +214,8 @@ def two_machines(folder, flags, code=0):
         return [rank.ends_with(code) for rank in ranks]
 
 
-@pytest.mark.parametrize("ds_config", ["zero1_offload", pytest.param("zero3", marks=full)])
+@full
+@pytest.mark.parametrize("ds_config", ["zero1_offload", "zero3"])
 def test_machines_need_no_shared_disk(ds_config, url, server, undisturbed, tmp_path):
     flags = FLAGS | {"dropout": 0, "batch_size": 4, "ds_config": ds_config}
     server.admits = lambda request: not request.startswith("PUT") or "rank_1" not in request
@@ -306,6 +308,7 @@ def test_where_the_condition_is_ignored_one_of_two_holders_goes_on(url, server, 
         holder.release(leaves_a_run=False)
 
 
+@full
 def test_a_job_that_was_paused_leaves_the_run_to_its_successor(url, server, monkeypatch, tmp_path):
     monkeypatch.setattr(lease, "_EXPIRY_SECONDS", 0.1)
     endless = tiny(url, **FLAGS | {"num_iterations": 10**6, "keep_checkpoints": 1, "cache_dir": tmp_path / "paused"})

@@ -74,6 +74,12 @@ def test_each_kind_of_run_names_its_own_command(classifier, settings, tmp_path):
 
 
 @pytest.mark.full
+def test_on_gpus_it_takes_the_fastest_config_that_fits(encoder, settings, tmp_path, monkeypatch):
+    monkeypatch.setattr("pretrain.distributed.hardware.gpu_memory", lambda device: 80 * 10**9)
+    run = finetune(encoder(), **settings(epochs=0.2, checkpoint_dir=tmp_path))["run"]
+    assert json.loads(Path(run, "hparams.json").read_text())["ds_config"] == "zero1"
+
+
 def test_a_runs_hparams_repeat_it(tagger, tmp_path):
     again = finetune(config=Path(tagger["run"], "hparams.json"), checkpoint_dir=tmp_path)
     jobs.assert_same_run(again["run"], tagger["run"])
@@ -100,10 +106,11 @@ def test_bad_flags_make_no_run(encoder, settings, tmp_path, flags, message):
     ("task", "ds_config", "launcher"),
     [
         ("classification", "zero3", "torchrun"),
-        pytest.param("tagging", "zero2_offload", "deepspeed", marks=pytest.mark.full),
-        pytest.param("tagging", "zero0", "deepspeed", marks=pytest.mark.full),
+        ("tagging", "zero2_offload", "deepspeed"),
+        ("tagging", "zero0", "deepspeed"),
     ],
 )
+@pytest.mark.full
 def test_two_ranks_give_the_same_run(encoder, settings, tmp_path, task, ds_config, launcher):
     """An epoch's last step has one example, and validation one batch, so a rank is left with nothing."""
     flags = settings(task, dropout=0, log_every=1, lr=1e-3, adam_eps=1e-4, checkpoint_dir=tmp_path)

@@ -3,6 +3,8 @@ import re
 import shutil
 import sys
 
+import pytest
+
 from pretrain import finetune
 from tests import jobs
 
@@ -14,6 +16,7 @@ print(json.dumps(result | pretrain.predict(result["model"], dataset=flags["valid
 """
 
 
+@pytest.mark.full
 def test_the_manuals_task_is_one_new_file(encoder, settings, tmp_path):
     code = shutil.copytree(jobs.ROOT / "pretrain", tmp_path / "code" / "pretrain").parent
     shutil.copytree(jobs.ROOT / "ds_configs", code / "ds_configs")

@@ -1,7 +1,5 @@
 import copy
 import functools
-import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,9 +14,10 @@ from pretrain.data.labelled.items import Item
 from pretrain.model.heads.classifier import output_layer
 from pretrain.tasks import task_class
 from pretrain.tasks.base.scores import multilabel_scores, regression_scores
-from tests import jobs
+from tests import forks, jobs
 from tests.case_runner import stopping_at
 from tests.tasks.conftest import labelled_rows
+from tests.tasks.ranks import finetune_all
 from tests.tasks.test_labelled import lines
 from tests.tasks.test_labelled_formats import rows
 from tests.tasks.test_predict_embed import KINDS, TEXTS, records
@@ -137,12 +136,12 @@ def test_compare_gives_the_tasks_own_scores(encoder, flags_of, task, metrics):
 def test_two_ranks_give_the_same_run(encoder, flags_of, tmp_path, task, ds_config):
     flags = flags_of(task, epochs=1, dropout=0, lr=1e-3, adam_eps=1e-4, checkpoint_dir=tmp_path)
     alone = finetune(encoder(), **flags)
-    words = jobs.words(flags | {"batch_size": 4, "gradient_accumulation_steps": 2, "ds_config": ds_config})
-    job = jobs.run([*jobs.deepspeed(2), "--module", "pretrain", "finetune", encoder(), *words])
-    assert job.returncode == 0, job.stderr[-4000:]
-    (result,) = (json.loads(line) for line in job.stdout.splitlines() if line.startswith("{"))
+    split = {"batch_size": 4, "gradient_accumulation_steps": 2, "ds_config": ds_config, "run_name": "split"}
+    with forks.ranks(2, finetune_all, [(encoder(), flags | split)]) as ranks:
+        for rank in ranks:
+            rank.ends_with(0)
     for key in ("loss", "grad_norm", "val_loss"):
-        found, expected = ([row[key] for row in jobs.rows(Path(x["run"]), key)] for x in (result, alone))
+        found, expected = ([row[key] for row in jobs.rows(x, key)] for x in (tmp_path / "split", alone["run"]))
         assert found == pytest.approx(expected, rel=1e-4)
 
 

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from pretrain.checkpoint import checkpoints
 from pretrain.experiment.directory import RunDirectory
 from pretrain.training.stopping import StopRequests
@@ -14,6 +16,7 @@ from tests import jobs
 from tests.chaos import last_step
 
 
+@pytest.mark.full
 def test_closing_the_terminal_saves_the_run(tmp_path):
     flags = jobs.tiny(tmp_path, num_iterations=10**6, checkpoint_every=10**6)
     terminal, line = pty.openpty()

@@ -53,7 +53,8 @@ OPTIONS = {
     "tensor": {"tensor_parallel": 2, "dtype": "bf16"},
 }
 ON_ONE_RANK = [name for name in OPTIONS if name != "tensor"]
-QUICK_ON_TWO = ["bf16", "streaming", "muon", "tokens"]
+QUICK_ON_ONE = ["fp32", "bf16", "fp16", "mixed", "fast"]
+QUICK_ON_TWO = ["streaming", "muon"]
 KEEPS_THE_INVARIANTS = ["tokens", "concatenate", "whole words", "mixed", "gpt2", "muon", "muon zero3", "fast"]
 
 
@@ -81,7 +82,7 @@ def cases_of(folder, name, corpus, **overrides):
     }
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[full] if " zero" in x else []) for x in ON_ONE_RANK])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[] if x in QUICK_ON_ONE else [full]) for x in ON_ONE_RANK])
 def test_exact_resume(name, corpus, tmp_path):
     assert [run_case(case)[0] for case in cases_of(tmp_path, name, corpus).values()] == [0, 143, 143, 0]
     assert_same_run(tmp_path / f"{name} stopped", tmp_path / name)

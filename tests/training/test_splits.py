@@ -23,8 +23,8 @@ ON_TWO_RANKS = {
     },
     "zero3+recompute": {"ds_config": "zero3", "batch_size": 4, "gradient_checkpointing": True},
 }
-# MOVES trains under zero2 and zero3 as well.
-QUICK = ["zero0", "zero1_offload", "zero2_offload+micro", "zero3_offload", "zero1+tensor", "offload as on a GPU"]
+# MOVES trains under the other stages as well.
+QUICK = ["zero1_offload", "zero3_offload", "zero1+tensor"]
 # Each starts as the first, stops, and goes on as the second.
 MOVES = {
     "zero1_offload>zero3": ({"batch_size": 4}, {"ds_config": "zero3"}),

@@ -57,6 +57,7 @@ def test_all_ranks_save_and_leave_nothing_behind(way, training, tmp_path):
         assert code == 128 + signal.SIGUSR1
 
 
+@full
 def test_ctrl_c_without_a_launcher_saves_and_leaves_no_temporary_files(training, tmp_path, monkeypatch):
     (tmp_path / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
@@ -90,6 +91,7 @@ def test_when_one_rank_dies_the_job_ends(training, tmp_path):
     assert "Traceback" not in (tmp_path / "output.log").read_text()
 
 
-@pytest.mark.parametrize("launcher", [None, pytest.param("torchrun", marks=full)])
+@full
+@pytest.mark.parametrize("launcher", [None, "torchrun"])
 def test_chaos(launcher, tmp_path):
     chaos(kills=2, folder=tmp_path, spare_steps=12, forked=not launcher)
