@@ -21,6 +21,7 @@ def train(**flags: Any) -> Path:
     Takes the flags of `pretrain train --help`. Raises UsageError for bad input, RunFailed when training can't go on,
     and RunStopped after a requested stop.
     """
+    from pretrain.comparison.suite import check_eval_suite
     from pretrain.config.flags import DataFlags
     from pretrain.data.sources import open_corpora
     from pretrain.distributed.launch_env import launch_env
@@ -32,6 +33,8 @@ def train(**flags: Any) -> Path:
     with RunLog(env.rank).collecting() as log, ExitStack() as held:
         start, location = read_start(flags)
         held.enter_context(used_by_a_job(start.flags.cache_dir))
+        if suite := start.given.get("eval_suite"):
+            check_eval_suite(suite)
         corpora = cache(partial(open_corpora, start.flags.part(DataFlags), start.flags.streaming))
         if not location.exists:  # a mistyped path is refused before torch is imported; a finished run needs no corpus
             corpora()

@@ -31,6 +31,7 @@ class TrainerState:
     clock: float = 0.0  # the time at which the last step stood in the schedule
     warmup_clock: float = 0.0  # the same for the last step of the warm-up, at which a decay begins
     furthest_share: float = 0.0  # extending a run doesn't narrow its window again
+    trained_share: float | None = None  # the share before the last step, which decided that step's objective
     lr: float = 0.0
     grad_norm: float | None = None
     data: str | None = None  # the identity of the corpus in which `positions` lie
@@ -57,6 +58,11 @@ class TrainerState:
     def is_healthy(self) -> bool:
         """One skipped step may be a bad batch, and fp16 skips several while it finds its loss scale."""
         return self.diverged_at is None and (self.skipped_in_a_row < 2 or bool(self.loss_scaler))
+
+    @property
+    def validated_share(self) -> float:
+        """Validation scores the last step's objective, or at the run's end the one that the model is for."""
+        return self.furthest_share if self.trained_share is None or self.furthest_share >= 1 else self.trained_share
 
     @property
     def has_risen(self) -> bool:

@@ -111,6 +111,15 @@ def read_suite(name: str, data_dir: str | None, command_line: Mapping[str, Any])
     return Suite(Path(name).stem, list(tasks.values()))
 
 
+def check_eval_suite(name: str) -> None:
+    """Refuse a suite that can't be read. A task whose data is at fault fails later, and alone."""
+    try:
+        read_suite(name, None, {})
+    except UsageError as error:
+        message = str(error).replace("--suite", "--eval_suite").replace("give --data_dir DIR", "mend its `data_dir`")
+        raise UsageError(message) from None
+
+
 def _content(name: str) -> tuple[dict[str, Any], Path]:
     """Return the suite, and the folder that its paths start from."""
     path, named = Path(absolute(name)), read_mapping(_NAMED_SUITES, "--suite")

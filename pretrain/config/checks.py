@@ -68,8 +68,9 @@ def check_flags(flags: Flags) -> None:
         raise UsageError("--fixed_shapes pads each batch to a budget of tokens; give --tokens_per_batch, or drop it")
     if flags.epochs and flags.streaming:
         raise UsageError("--epochs needs the corpus's size, which --streaming doesn't know; give --num_iterations")
-    if flags.patience and not flags.validation_interval:
-        raise UsageError("--patience counts validations, but --eval_every 0 turns them off; drop one of the two")
+    for name in ("patience", "eval_suite"):
+        if getattr(flags, name) and not flags.validation_interval:
+            raise UsageError(f"--{name} goes by validations, but --eval_every 0 turns them off; drop one of the two")
 
 
 def _check_adaptation(flags: Flags) -> None:

@@ -65,6 +65,7 @@ class TrainerFlags:
     eval_every: int | None = flag(
         None, "Steps between validations; 0 is never; else as --checkpoint_every.", at_least(0), _FREE
     )
+    eval_suite: str | None = flag(None, "Score the weights on this suite at each validation.", resume=_FREE)
     patience: int | None = flag(
         None, "Early stopping: finish after this many validations without improvement.", at_least(1), _FREE
     )

@@ -11,7 +11,7 @@ from pretrain.config.urls import is_url, redacted, without_credentials
 from pretrain.errors import UsageError
 
 _ALWAYS_PATHS = ("checkpoint_dir", "load_checkpoint_dir", "fork_from", "config", "cache_dir")
-_PATHS_OR_NAMES = ("tokenizer", "init_from", "teacher", "ds_config")
+_PATHS_OR_NAMES = ("tokenizer", "init_from", "teacher", "ds_config", "eval_suite")
 _SOURCE_LISTS = ("dataset", "validation_dataset")
 _RUNS_AND_MODELS = ("checkpoint_dir", "load_checkpoint_dir", "fork_from", "init_from", "teacher")  # or their URLs
 _OUTPUTS = ("output", "plot")

@@ -1,7 +1,7 @@
 """An objective decides what is predicted in a sequence, and what the model sees of it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -116,11 +116,22 @@ def _next_tokens(ids: np.ndarray, lengths: np.ndarray) -> Batch:
     return Batch(ids, lengths, predicted, ids[predicted + 1], is_causal=True)
 
 
-def as_causal(masked: Batch) -> Batch:
-    """Put the hidden tokens back, and have each token predict the one after it."""
+def unmasked(masked: Batch) -> Batch:
+    """Put the hidden tokens back, and let each token see only those before it."""
     ids = masked.ids.copy()
     ids[masked.predicted] = masked.targets
-    return _next_tokens(ids, masked.lengths)
+    return replace(masked, ids=ids, is_causal=True)
+
+
+def as_causal(masked: Batch) -> Batch:
+    """Put the hidden tokens back, and have each token predict the one after it."""
+    return _next_tokens(unmasked(masked).ids, masked.lengths)
+
+
+def from_the_token_before(batch: Batch) -> Batch:
+    """Have each target predicted at the position before its own. A sequence's first token has none."""
+    has_one = positions_of(batch.lengths)[batch.predicted] > 0
+    return replace(batch, predicted=batch.predicted[has_one] - 1, targets=batch.targets[has_one])
 
 
 def require_mask_token(vocabulary: Vocabulary) -> None:

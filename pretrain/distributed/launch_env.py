@@ -7,12 +7,14 @@ import socket
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 from pretrain.errors import UsageError
 
 _SECONDS_TO_CONNECT = 10
+_OF_A_RANK = re.compile(r"(LOCAL_|CROSS_)?(RANK|SIZE|WORLD_SIZE)|(MASTER|TORCHELASTIC|OMPI_COMM|PMIX?)_.*|SLURM_PROCID")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,13 @@ def launch_env() -> LaunchEnv:
         rank, size, local_rank = (_number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK"))
         return LaunchEnv(rank, size, local_rank, address, port or "29500")
     return LaunchEnv()
+
+
+def without_launcher() -> dict[str, str]:
+    """Return the environment for a helper process, which is no rank and finds this package even in a checkout."""
+    search_path = [str(Path(__file__).absolute().parents[2]), os.environ.get("PYTHONPATH")]
+    variables = {name: value for name, value in os.environ.items() if not _OF_A_RANK.fullmatch(name)}
+    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))}
 
 
 def first_host(node_list: str) -> str:

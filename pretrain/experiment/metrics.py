@@ -40,6 +40,10 @@ class Metrics:
     def log_validation(self, row: Mapping[str, float | int | None]) -> None:
         self._log(row, {key: f"Validation/{key.removeprefix('val_')}" for key in row})
 
+    def log_suite(self, step: int, scores: Mapping[str, float]) -> None:
+        row = {f"eval_{name}": score for name, score in scores.items()}
+        self._log({"step": step, **row}, {f"eval_{name}": f"Eval/{name}" for name in scores})
+
     def log_guesses(self, step: int, examples: list[tuple[str, list[tuple[str, str]]]]) -> None:
         """Show masked sentences in TensorBoard, each with its (right token, model's guess) pairs."""
         table = [

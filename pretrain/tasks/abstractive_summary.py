@@ -158,7 +158,7 @@ class AbstractiveSummary(Summarization):
         )
         return super().describe_data(plan, steps) + "".join(rates)
 
-    def validate(self, model: Any, ctx: DistContext) -> EvalResult:
+    def validate(self, model: Any, ctx: DistContext, fraction: float) -> EvalResult:
         examples, search = self._validation, generation.generation_config(self._inputs)
         own = []
         for group in own_groups(generation.search_groups(examples, VALIDATION_TOKENS), ctx):

@@ -195,7 +195,7 @@ class Embedding(Finetuning):
             f"{(steps or 0) / self.steps_for(1, plan):.3g} epoch(s); {len(self._validation):,} to validate on"
         )
 
-    def validate(self, model: Any, ctx: DistContext) -> EvalResult:
+    def validate(self, model: Any, ctx: DistContext, fraction: float) -> EvalResult:
         batches = map(self._validation.batch, own_groups(self._validation.groups(VALIDATION_TOKENS), ctx))
         own = [(model(batch, predict=True).cpu().numpy(), batch.targets) for batch in batches]
         in_order = [part for parts in zip(*ctx.all_gather(own)[:: ctx.tensor_size], strict=True) for part in parts]

@@ -9,7 +9,7 @@ from loguru import logger
 from pretrain.batch import Batch
 from pretrain.config.flags import Flags, ObjectiveFlags
 from pretrain.data.duplicates import with_duplicates
-from pretrain.data.masking import Masking, as_causal
+from pretrain.data.masking import Masking, as_causal, from_the_token_before, unmasked
 from pretrain.data.reading import Corpus
 from pretrain.data.sequences import Sequences
 from pretrain.data.tokenization import Vocabulary
@@ -47,8 +47,9 @@ class MaskedLM(Pretraining):
         if self._is_causal_at(before) and not self._is_causal_at(after):
             logger.info(f"step {step}: the causal phase ends, so the loss will jump and then fall again")
 
-    def is_validated_as_trained(self, step: int, fraction: float) -> bool:
-        return not self._is_causal_at(fraction) and super().is_validated_as_trained(step, fraction)
+    def for_validation(self, batch: Batch, fraction: float) -> Batch:
+        """A causal phase is scored on the same tokens as masking, which keeps it as quick."""
+        return from_the_token_before(unmasked(batch)) if self._is_causal_at(fraction) else batch
 
     def _is_causal_at(self, fraction: float) -> bool:
         return fraction < self._objective_flags.causal_fraction

@@ -2,6 +2,8 @@
 
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -49,6 +51,17 @@ class Feed:
     @property
     def elapsed(self) -> float:
         return time.perf_counter() - self._origin
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop the run's clock for the block."""
+        began = time.perf_counter()
+        yield
+        self._origin += time.perf_counter() - began
+
+    def request_stop(self, signal_number: int) -> None:
+        """Note a signal that all ranks have seen since their last exchange."""
+        self.upcoming = replace(self.upcoming, stop_signal=self.upcoming.stop_signal or signal_number)
 
     def begin(self) -> None:
         self.upcoming = self._exchange(0.0, None)

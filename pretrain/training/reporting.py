@@ -94,6 +94,12 @@ class Reporter:
         values = ", ".join(f"{name.removeprefix('val_')} {value:,.4f}" for name, value in result.metrics.items())
         logger.info(f"step {step}: validation {values}" + (" (the best so far)" if is_best else ""))
 
+    def log_suite(self, scores: dict[str, float]) -> None:
+        with self._writing():
+            if self._metrics and scores:
+                self._metrics.log_suite(self._state.step, scores)
+                logger.info(f"step {self._state.step}: " + ", ".join(f"{x} {scores[x]:.4f}" for x in scores))
+
     def sync(self) -> None:
         """Bring the sums up to date and the rows onto the disk, for a checkpoint."""
         self._read_losses()

@@ -21,6 +21,7 @@ from pretrain.training.probe import Probe
 from pretrain.training.reporting import Reporter
 from pretrain.training.schedule import Schedule
 from pretrain.training.stopping import StopRequests
+from pretrain.training.suite_scores import SuiteScorer
 from pretrain.training.validation import Validator
 
 
@@ -44,6 +45,7 @@ class Trainer:
         self._feed = Feed(task, self.engine.model, self.loader, state, ctx, self.stops, saver, self._run)
         self._health = Health(task, self.engine, state, ctx, self.reporter, saver)
         self.validator = Validator(task, self.engine, state, ctx, self.reporter, saver, self._health)
+        self._scorer = SuiteScorer(self.flags, task, self.engine, state, ctx, self.reporter, self.stops)
 
     def train(self) -> int:
         """Train to the end and return 0, or until asked to stop and return the signal's number."""
@@ -55,6 +57,7 @@ class Trainer:
                 self._log_training()
             if flags.validation_interval and state.step % flags.validation_interval == 0:
                 self._validate()
+                self._run_suite()
             if self._is_finished():
                 break
             stop_signal = self._feed.upcoming.stop_signal
@@ -82,6 +85,9 @@ class Trainer:
             self._health.score_on(self._probe)  # as in a fork, or after a change of corpus
         self.validator.replace_a_lost_best()
         self._feed.begin()
+        interval = self.flags.validation_interval
+        if interval and state.step % interval == 0 and (state.step or task.eval_on_start):
+            self._run_suite()  # a stop may have cut it short
         self.engine.set_options(task.forward_options(state.step, state.furthest_share))
         auto_compile.check_first_step(self.engine, self._feed.upcoming.data.batches[0], self.ctx)
 
@@ -91,7 +97,7 @@ class Trainer:
         state.clock = state.elapsed + state.step_seconds
         fraction = self.schedule.fraction(state.step, state.clock)
         self.task.note_progress(state.step, state.furthest_share, fraction)
-        state.furthest_share = max(state.furthest_share, fraction)
+        state.trained_share, state.furthest_share = state.furthest_share, max(state.furthest_share, fraction)
         if state.step == self.schedule.warmup_steps:
             state.warmup_clock = state.clock
         state.lr = self.schedule.lr(state.step, fraction, state.warmup_clock)
@@ -112,6 +118,7 @@ class Trainer:
         self._check_health()
         self._health.require_finite()
         self._validate()
+        self._run_suite()
         self._save_checkpoint()
         self._health.require_useful_weights()
         self.validator.save_final_model()
@@ -137,6 +144,11 @@ class Trainer:
         if is_on and self.state.validated_step != self.state.step:
             self._check_health()
             self.validator.validate()
+
+    def _run_suite(self) -> None:
+        if self.flags.eval_suite and not self._feed.upcoming.stop_signal:
+            with self._feed.paused():
+                self._feed.request_stop(self._scorer.score())
 
     def _save_checkpoint(self, in_background: bool = False) -> None:
         state = self.state

@@ -34,13 +34,13 @@ class Validator:
     def validate(self) -> None:
         task, state = self.task, self.state
         with self.engine.evaluating(task.forward_options(state.step, state.furthest_share, validating=True)) as model:
-            result = task.validate(model, self.ctx)
+            result = task.validate(model, self.ctx, state.validated_share)
         is_learning = task.load_best_model_at_end and self.health.judge_finetuning(result)
         best_score = math.inf if state.best_score is None else state.best_score
         is_best = state.diverged_at is None and result.score < best_score
         self.reporter.log_validation(result, is_best)
         state.validated_step, self.examples = state.step, result.examples
-        is_stalled = not (is_best or is_learning) and task.is_validated_as_trained(state.step, state.furthest_share)
+        is_stalled = not (is_best or is_learning) and task.is_validated_as_trained(state.step, state.validated_share)
         state.validations_without_gain = state.validations_without_gain + 1 if is_stalled else 0
         if is_best:
             self.saver.wait()  # that checkpoint may need the best model that is about to go

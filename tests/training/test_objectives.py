@@ -3,9 +3,10 @@
 import pytest
 
 from pretrain import UsageError
+from pretrain.checkpoint import exports
 from pretrain.train import train
 from tests.case_runner import run_case
-from tests.jobs import assert_same_run, column, run_cases, tiny
+from tests.jobs import assert_same_run, column, rows, run_cases, tiny
 
 FLAGS = {"arch": "modernbert", "causal_fraction": 0.5, "duplicate_token_weight": 0.4, "num_iterations": 8}
 FLAGS |= {"log_every": 1, "dropout": 0, "batch_size": 4, "lr": 1e-3}
@@ -49,7 +50,7 @@ def test_a_run_that_is_made_longer_does_not_turn_causal_again(tmp_path):
 
 def test_patience_waits_for_the_masked_phase(tmp_path):
     flags = FLAGS | {"lr": 0, "num_iterations": 20, "eval_every": 1, "patience": 2, "validation_dataset": "sample"}
-    assert column(train(**tiny(tmp_path, **flags, max_validation_documents=5)), "step")[-1] == 11
+    assert column(train(**tiny(tmp_path, **flags, max_validation_documents=5)), "step")[-1] == 13
 
 
 @pytest.mark.full
@@ -76,3 +77,13 @@ def test_what_it_does_not_suit_is_refused(name, flags, cause, tmp_path):
     with pytest.raises(UsageError, match=f"--{name} .*{cause}"):
         train(checkpoint_dir=tmp_path / "runs", dataset="sample", **flags, **{name: 0.5})
     assert not (tmp_path / "runs").exists()
+
+
+def test_each_phase_is_validated_on_its_own_objective_and_only_masking_gives_the_best(tmp_path):
+    flags = tiny(tmp_path, **FLAGS | {"eval_every": 2, "lr": 1e-2})
+    assert run_case(flags | {"stop_at": 4})[0] == 143 and not (tmp_path / "run" / "best").exists()
+    run = train(load_checkpoint_dir=tmp_path / "run")
+    assert [[row["step"] for row in rows(run, key)] for key in ("val_causal_loss", "val_loss")] == [[2, 4], [6, 8]]
+    first, second = column(run, "val_causal_loss")
+    assert second < first and second == pytest.approx(column(run, "loss")[4 - 1], abs=0.4)
+    assert exports.step_of(run / "best") in (6, 8)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pretrain.run.task_makers import TaskMaker
     from pretrain.tasks.base import Task
 
-_PATHS_THAT_MAY_DIFFER = ("cache_dir", "ds_config", "init_from", "fork_from")
+_PATHS_THAT_MAY_DIFFER = ("cache_dir", "ds_config", "init_from", "fork_from", "eval_suite")
 
 
 @dataclass(frozen=True)

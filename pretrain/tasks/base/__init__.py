@@ -113,7 +113,8 @@ class Task(ABC):
         """Return a line for the summary, and warn of what such a run would do to this data."""
 
     @abstractmethod
-    def validate(self, model: Any, ctx: DistContext) -> EvalResult: ...
+    def validate(self, model: Any, ctx: DistContext, fraction: float) -> EvalResult:
+        """Score the objective that is trained at `fraction` of the run."""
 
     def held_out_batches(self, tokens: int) -> Iterator[Any] | None:
         """Return a language model's validation text, if it has any, in the same batches every time."""

@@ -241,7 +241,7 @@ class Finetuning(Task):
             f"{len(data.validation):,} to validate on"
         )
 
-    def validate(self, model: Any, ctx: DistContext) -> EvalResult:
+    def validate(self, model: Any, ctx: DistContext, fraction: float) -> EvalResult:
         examples = self._validation
         own = [
             (examples.target_indices(group), model(examples.batch(group), predict=True).cpu().numpy())

@@ -148,22 +148,29 @@ class Pretraining(Task):
         return {"window": width, "sample": sampler.sample(offset) if sampler else None}
 
     def is_validated_as_trained(self, step: int, fraction: float) -> bool:
-        """It is not while training has an attention window that the export lacks."""
+        """It is not in an earlier phase, nor while training has an attention window that the export lacks."""
         trained, validated = (self.forward_options(step, fraction, x)["window"] for x in (False, True))
-        return bool(trained == validated)
+        return bool(trained == validated) and not self.phase(fraction)
 
     def held_out_batches(self, tokens: int) -> Iterator[Batch] | None:
         return self._data.validation.batches(tokens) if self._data.validation else None
 
-    def validate(self, model: Any, ctx: DistContext) -> EvalResult:
+    def validate(self, model: Any, ctx: DistContext, fraction: float) -> EvalResult:
+        """An earlier phase has a series of its own, such as `val_causal_loss`, and never gives the best model."""
         validation = self._data.validation
         assert validation
         tokens = tokens_at_once(ctx.device, self.spec.config.vocab_size, self.objective)
-        sums = summed_scores(model, validation.batches(tokens, ctx.data_rank, ctx.data_size))
-        scores = mean_scores(*ctx.sum(sums))
+        batches = (self.for_validation(x, fraction) for x in validation.batches(tokens, ctx.data_rank, ctx.data_size))
+        scores = mean_scores(*ctx.sum(summed_scores(model, batches)))
+        if phase := self.phase(fraction):
+            return EvalResult({f"val_{phase}_{name}": value for name, value in scores.items()}, math.inf)
         nearest = np.argsort(np.abs(validation.lengths - _EXAMPLE_LENGTH), kind="stable")
         examples = self._examples(model, validation.batch(nearest[:_EXAMPLES]))
         return EvalResult({f"val_{name}": value for name, value in scores.items()}, scores["loss"], examples)
+
+    def for_validation(self, batch: Batch, fraction: float) -> Batch:
+        """Fit a held-out batch to the objective at `fraction` of the run."""
+        return batch
 
     def _examples(self, model: Any, batch: Batch) -> Examples:
         guesses, decode = model(batch, predict=True)[1].cpu().numpy(), self.spec.tokenizer.decode
