@@ -80,6 +80,14 @@ def _check_adaptation(flags: Flags) -> None:
                 f"--{name} {show(getattr(flags, name))} is for training from scratch, and would undo what --init_from "
                 "brings; drop one of the two"
             )
+    if flags.bidirectional and not flags.init_from:
+        raise UsageError("--bidirectional makes an encoder of a decoder; name that with --init_from")
+    if flags.next_token_fraction not in (0, Flags.next_token_fraction) and not flags.bidirectional:
+        raise UsageError("--next_token_fraction is for --bidirectional; give that too, or drop it")
+    if flags.bidirectional and flags.teacher and flags.next_token_fraction:
+        raise UsageError("--teacher predicts each mask in its own place, so give --next_token_fraction 0 with it")
+    if flags.frequency_bias and flags.arch == "eurobert":
+        raise UsageError("--frequency_bias sets the output bias, and --arch eurobert has none; drop one of the two")
     if flags.shrink and not flags.init_from:
         raise UsageError("--shrink cuts a smaller model from a trained one; name that with --init_from")
     if flags.extend_positions and not (flags.init_from or flags.teacher or flags.fork_from):

@@ -124,7 +124,7 @@ class DataFlags(ReadingFlags):
 class ModelFlags:
     """Model"""
 
-    arch: str | None = flag("roberta", "Architecture: roberta, bert, modernbert or gpt2.")
+    arch: str | None = flag("roberta", "Architecture: roberta, bert, modernbert, eurobert or gpt2.")
     model_size: Literal["tiny", "small", "base", "large"] | None = flag(None, "Sets the four sizes below.")
     num_layers: int = flag(6, "Transformer layers.", at_least(1))
     num_heads: int = flag(8, "Attention heads.", at_least(1))
@@ -143,6 +143,10 @@ class ModelFlags:
 class AdaptationFlags:
     """Adapting a trained model"""
 
+    bidirectional: bool = flag(False, "Make an encoder of the Llama-type decoder of --init_from.")
+    next_token_fraction: float = flag(
+        0.25, "With it, predict each mask one position earlier for this first share.", below_one()
+    )
     shrink: bool = flag(False, "Cut a model of the given sizes from --init_from.")
     extend_positions: bool = flag(False, "Give --init_from the positions for a longer --max_seq_length.")
     teacher: str | None = flag(None, "Distil from this hub model, model folder or run.", resume=_BY_CONTENT)

@@ -18,7 +18,7 @@ from pretrain.errors import UsageError
 
 SIZE_FLAGS = ("num_layers", "num_heads", "h_dim", "ff_dim")
 FROM_SCRATCH_FLAGS = ("frequency_bias", "attention_window", *specs_of(ObjectiveFlags))
-_ADAPTATIONS = ("add_tokens", "shrink", "extend_positions")
+_ADAPTATIONS = ("add_tokens", "bidirectional", "shrink", "extend_positions")
 _TOKENIZER_FLAGS = ("tokenizer", "new_tokenizer", "vocab_size")
 _FROM_THE_MODEL = ("arch", "model_size", *SIZE_FLAGS, "dropout", "max_seq_length")
 

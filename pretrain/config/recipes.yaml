@@ -34,6 +34,8 @@ fast:
   roberta: &post_norm
     flags: {optimizer: adam, lr: 5.0e-4}
   bert: *post_norm
+  eurobert:
+    flags: {frequency_bias: false}
   gpt2:
     flags: {frequency_bias: false, attention_window: null}
   # With --init_from, this part stands alone.

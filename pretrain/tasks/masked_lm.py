@@ -18,6 +18,8 @@ from pretrain.experiment.card import CardText
 from pretrain.model.loading.model_init import ModelSpec
 from pretrain.tasks.base.pretraining import Pretraining
 
+_CAUSAL, _NEXT_TOKEN = "causal", "next_token"
+
 
 class MaskedLM(Pretraining):
     objective = Masking
@@ -31,28 +33,34 @@ class MaskedLM(Pretraining):
 
     def __init__(self, flags: Flags, spec: ModelSpec, corpora: list[Corpus]) -> None:
         self._objective_flags = flags.part(ObjectiveFlags)  # first, since fitting a teacher collates batches
+        self._next_token_fraction = flags.next_token_fraction if flags.bidirectional else 0.0
         super().__init__(flags, spec, corpora)
 
     def collate(self, sequences: Sequences) -> Batch:
         return self._with_duplicates(super().collate(sequences))
 
-    def for_phase(self, batch: Batch, fraction: float) -> Batch:
-        """A causal first phase (Gisserot-Boukhlef et al., 2025) learns from every token, not just the masked ones."""
-        return self._with_duplicates(as_causal(batch)) if self._is_causal_at(fraction) else batch
-
     def phase(self, fraction: float) -> str:
-        return "causal" if self._is_causal_at(fraction) else ""
+        if fraction < self._objective_flags.causal_fraction:
+            return _CAUSAL
+        return _NEXT_TOKEN if fraction < self._next_token_fraction else ""
 
-    def note_progress(self, step: int, before: float, after: float) -> None:
-        if self._is_causal_at(before) and not self._is_causal_at(after):
-            logger.info(f"step {step}: the causal phase ends, so the loss will jump and then fall again")
+    def for_phase(self, batch: Batch, fraction: float) -> Batch:
+        """A causal first phase (Gisserot-Boukhlef et al., 2025) learns from every token, not just the masked ones.
+
+        Masked next-token prediction (BehnamGhader et al., 2024) asks where a decoder has learnt to answer.
+        """
+        if self.phase(fraction) == _CAUSAL:
+            return self._with_duplicates(as_causal(batch))
+        return self.for_validation(batch, fraction)
 
     def for_validation(self, batch: Batch, fraction: float) -> Batch:
         """A causal phase is scored on the same tokens as masking, which keeps it as quick."""
-        return from_the_token_before(unmasked(batch)) if self._is_causal_at(fraction) else batch
+        phase = self.phase(fraction)
+        return from_the_token_before(unmasked(batch) if phase == _CAUSAL else batch) if phase else batch
 
-    def _is_causal_at(self, fraction: float) -> bool:
-        return fraction < self._objective_flags.causal_fraction
+    def note_progress(self, step: int, before: float, after: float) -> None:
+        if (phase := self.phase(before)) and not self.phase(after):
+            logger.info(f"step {step}: the {phase.replace('_', '-')} phase ends, so the loss will jump and fall again")
 
     def forward_options(self, step: int, fraction: float, validating: bool = False) -> dict[str, Any]:
         weight = self._objective_flags.duplicate_token_weight

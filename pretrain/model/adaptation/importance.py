@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pretrain.batch import Batch
 from pretrain.model.adaptation.calibration import CPU
-from pretrain.model.adaptation.modules import NORMS, WRITERS, Role, layer_of, roles_of, watching
+from pretrain.model.adaptation.modules import NORMS, WRITERS, Role, layer_of, normalised, roles_of, watching
 from pretrain.model.architectures import family_of
 from pretrain.model.heads.language_model import logits
 from pretrain.model.loading.hf_models import size_flags
@@ -69,10 +69,10 @@ def _measure(source: Any, layers: range, batches: list[Batch]) -> tuple[Tensor, 
     fisher: dict[tuple[Any, Role], Any] = defaultdict(float)
     seen: dict[tuple[Any, Role], Tensor] = {}
 
-    def watch(name: str, _: Any, inputs: Tensor, output: Tensor) -> Tensor | None:
+    def watch(name: str, module: Any, inputs: Tensor, output: Tensor) -> Tensor | None:
         if roles[name] in NORMS:
-            normalised = F.layer_norm(inputs.detach(), (width,))
-            moments.add_(normalised.T @ normalised / max(1, len(normalised)))
+            rows = normalised(module, inputs.detach())
+            moments.add_(rows.T @ rows / max(1, len(rows)))
             return output.requires_grad_()
         if roles[name] in WRITERS:
             seen[layer_of(name), roles[name]] = inputs

@@ -7,35 +7,50 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
 class Role(Enum):
-    """A value lists how that module's name ends in BERT and RoBERTa, ModernBERT and GPT-2. The first match counts."""
+    """A value lists how that module's name ends in each architecture. The first match counts."""
 
-    QUERY = ("self.query",)
-    KEY = ("self.key",)
-    VALUE = ("self.value",)
+    QUERY = ("self.query", "q_proj")
+    KEY = ("self.key", "k_proj")
+    VALUE = ("self.value", "v_proj")
     QKV = ("attn.Wqkv", "attn.c_attn")
-    ATTENTION_OUT = ("attention.output.dense", "attn.Wo", "attn.c_proj")
-    FF_IN = ("intermediate.dense", "mlp.Wi", "mlp.c_fc")
-    FF_OUT = ("output.dense", "mlp.Wo", "mlp.c_proj")
+    ATTENTION_OUT = ("attention.output.dense", "attn.Wo", "attn.c_proj", "o_proj")
+    FF_IN = ("intermediate.dense", "mlp.Wi", "mlp.c_fc", "gate_proj", "up_proj")
+    FF_OUT = ("output.dense", "mlp.Wo", "mlp.c_proj", "down_proj")
     HEAD = ("transform.dense", "head.dense")
     HEAD_NORM = ("transform.LayerNorm", "head.layer_norm", "head.norm")
     POST_NORM = ("LayerNorm", "embeddings.norm")  # its output is the residual stream
-    PRE_NORM = ("attn_norm", "mlp_norm", "final_norm", "ln_1", "ln_2", "ln_f")
+    PRE_NORM = ("attn_norm", "mlp_norm", "final_norm", "ln_1", "ln_2", "ln_f", "_layernorm", "model.norm")
 
 
 NORMS = (Role.POST_NORM, Role.PRE_NORM)
 WRITERS = (Role.ATTENTION_OUT, Role.FF_OUT)  # they add to the residual stream
+# EuroBERT declares a layer's norms after the modules that read them.
+_RUNS_BEFORE = {"input_layernorm": "self_attn", "post_attention_layernorm": "mlp"}
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def roles_of(model: Any) -> dict[str, Role]:
-    """List the modules that have a role, in the order in which they are declared."""
+    """List the modules that have a role, in the order in which they run."""
     names = [name for name, module in model.named_modules() if not isinstance(module, nn.Identity)]
+    for name in list(names):
+        layer, _, own = name.rpartition(".")
+        if own in _RUNS_BEFORE:
+            names.remove(name)
+            names.insert(names.index(f"{layer}.{_RUNS_BEFORE[own]}"), name)
     found = {name: next((role for role in Role if name.endswith(role.value)), None) for name in names}
     return {name: role for name, role in found.items() if role}
+
+
+def normalised(norm: Any, inputs: Tensor) -> Tensor:
+    """Apply a LayerNorm or an RMSNorm, without its gain and bias."""
+    if isinstance(norm, nn.LayerNorm):
+        return F.layer_norm(inputs, norm.normalized_shape, eps=norm.eps)
+    return F.rms_norm(inputs, inputs.shape[-1:], eps=norm.variance_epsilon)
 
 
 def layer_of(name: str) -> int | None:

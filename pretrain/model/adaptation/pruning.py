@@ -4,6 +4,7 @@ Each module in turn is fitted by least squares, so that from what the smaller mo
 what the source's module made. That takes one forward pass of each model.
 """
 
+import copy
 import math
 from collections import defaultdict
 from dataclasses import replace
@@ -11,15 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.batch import Batch
 from pretrain.model.adaptation.calibration import CPU, Calibration, joined
 from pretrain.model.adaptation.importance import Selection, select
-from pretrain.model.adaptation.modules import NORMS, WRITERS, Role, layer_of, matrix_of, roles_of, watching
+from pretrain.model.adaptation.modules import NORMS, WRITERS, Role, layer_of, matrix_of, normalised, roles_of, watching
 from pretrain.model.architectures import family_of
-from pretrain.model.loading.hf_models import empty_model, size_flags
+from pretrain.model.loading.hf_models import empty_model, filled_model, size_flags
 from pretrain.model.packing import PackedBatch
 
 _RANKING_TOKENS, _FITTING_TOKENS = 4096, 16384
@@ -31,6 +31,8 @@ _HEAD_SCALE = 0.3
 @torch.no_grad()
 def pruned(source: Any, config: Any, calibration: Calibration) -> Any:
     """Cut a model of `config` from the source's first layers, as Weight Selection does (Xu et al., 2023)."""
+    if _groups(config) < _groups(source.config):
+        source = _ungrouped(source)
     model, weights = empty_model(config).eval(), source.eval().state_dict()
     for name, weight in model.named_parameters():
         weight.copy_(weights[name] if weights[name].shape == weight.shape else torch.zeros(()))
@@ -41,6 +43,21 @@ def pruned(source: Any, config: Any, calibration: Calibration) -> Any:
     _Reconstruction(source, model, selection).run(calibration.batches(_FITTING_TOKENS))
     calibration.fit_output_bias(model, list(range(config.vocab_size)))
     return model
+
+
+def _groups(config: Any) -> int:
+    """Count the query heads that share a key and a value."""
+    return int(config.num_attention_heads // getattr(config, "num_key_value_heads", config.num_attention_heads))
+
+
+def _ungrouped(source: Any) -> Any:
+    """Give each head a copy of its key and value, so that heads can be cut one by one."""
+    config, weights = copy.deepcopy(source.config), source.state_dict()
+    config.num_key_value_heads = config.num_attention_heads
+    for name in (name for name in weights if name.split(".")[-2] in ("k_proj", "v_proj")):
+        by_head = weights[name].unflatten(0, (-1, config.head_dim))
+        weights[name] = by_head.repeat_interleave(_groups(source.config), 0).flatten(0, 1)
+    return filled_model(config, weights)
 
 
 class _Reconstruction:
@@ -106,7 +123,7 @@ class _Reconstruction:
             targets = torch.cat(self._outputs[self._last])
             matrix_of(module).zero_()
             _fit_linear(module, inputs, _HEAD_SCALE * (targets - targets.mean(0)) / (targets.std(0) + 1e-6))
-        elif isinstance(module, nn.LayerNorm):
+        elif role in (*NORMS, Role.HEAD_NORM):
             _fit_norm(module, inputs, torch.cat(self._outputs.pop(name)))
         else:
             own = matrix_of(self._source.get_submodule(name))
@@ -146,9 +163,9 @@ def _fit_linear(linear: Any, inputs: Tensor, targets: Tensor, row_weights: Tenso
 
 def _fit_norm(norm: Any, inputs: Tensor, targets: Tensor) -> None:
     """Fit each channel's gain and bias."""
-    inputs = F.layer_norm(inputs, norm.normalized_shape, eps=norm.eps)
-    input_mean, target_mean = (x.mean(0) * (norm.bias is not None) for x in (inputs, targets))
+    inputs, bias = normalised(norm, inputs), getattr(norm, "bias", None)
+    input_mean, target_mean = (x.mean(0) * (bias is not None) for x in (inputs, targets))
     inputs, targets = inputs - input_mean, targets - target_mean
     norm.weight.copy_((inputs * targets).sum(0) / (inputs.square().sum(0) + 1e-6))
-    if norm.bias is not None:
-        norm.bias.copy_(target_mean - norm.weight * input_mean)
+    if bias is not None:
+        bias.copy_(target_mean - norm.weight * input_mean)

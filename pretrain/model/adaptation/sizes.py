@@ -11,7 +11,7 @@ from pretrain.model.adaptation.distilbert import as_bert_config
 from pretrain.model.architectures import family_of
 from pretrain.model.loading.hf_models import size_flags
 
-_CUTTABLE = ("bert", "roberta", "modernbert", "gpt2")
+_CUTTABLE = ("bert", "roberta", "modernbert", "eurobert", "gpt2")
 
 
 def with_sizes(config: Any, asked: Mapping[str, Any], what: str) -> Any:
@@ -21,9 +21,11 @@ def with_sizes(config: Any, asked: Mapping[str, Any], what: str) -> Any:
     if architecture is None or architecture.name not in _CUTTABLE:
         raise UsageError(
             f"--shrink can't cut {what}, a {config.model_type} model; start from a BERT, DistilBERT, RoBERTa, "
-            "ModernBERT or GPT-2, or train a new small model with this one as its --teacher"
+            "ModernBERT, EuroBERT or GPT-2, or train a new small model with this one as its --teacher"
         )
     sizes = _sizes(size_flags(config), {x: asked[x] for x in SIZE_FLAGS if asked.get(x)}, what)
+    if getattr(config, "head_dim", None) not in (None, config.hidden_size // config.num_attention_heads):
+        raise UsageError(f"--shrink can't cut {what}, whose heads don't add up to its width; drop the flag")
     head_size, own_head_size = sizes["h_dim"] // sizes["num_heads"], config.hidden_size // config.num_attention_heads
     # A rotary head's channels each have their own frequency, which depends on the head's size.
     is_rotary = bool(getattr(config, "rope_parameters", None))
@@ -34,6 +36,8 @@ def with_sizes(config: Any, asked: Mapping[str, Any], what: str) -> Any:
             f"can't be cut from the {'rotary ' * is_rotary}heads of {own_head_size} that {what} has; try --h_dim "
             f"{heads * own_head_size} --num_heads {heads}"
         )
+    if hasattr(config, "num_key_value_heads") and sizes | {"num_layers": 0} != size_flags(config) | {"num_layers": 0}:
+        config.num_key_value_heads = sizes["num_heads"]
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[: sizes["num_layers"]]
     config.num_hidden_layers, config.num_attention_heads = sizes["num_layers"], sizes["num_heads"]

@@ -1,20 +1,17 @@
 """ModernBERT (Warner et al., 2024) has rotary positions, pre-LayerNorm, GeGLU and sliding-window attention."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 import transformers
 from torch import Tensor
 
 from pretrain.config.flags import ModelFlags
-from pretrain.errors import UsageError
 from pretrain.model.architectures import Architecture, split_heads, token_settings
 from pretrain.model.architectures.bert import sizes
 from pretrain.model.attention import Attention
+from pretrain.model.attention.rotary import require_even_heads, rotation
 from pretrain.model.kernels import Kernels, kernels_of
 from pretrain.model.packing import AttentionPattern, PackedBatch
 
@@ -24,11 +21,7 @@ class ModernBert(Architecture):
     dropout_keys = ("embedding_dropout", "attention_dropout", "mlp_dropout")
 
     def configure(self, flags: ModelFlags, length: int, tokenizer: Any) -> Any:
-        if flags.h_dim % (2 * flags.num_heads):
-            raise UsageError(
-                f"--arch modernbert rotates pairs of numbers in each head, so --h_dim {flags.h_dim} must be a multiple "
-                f"of twice --num_heads {flags.num_heads}; try {flags.h_dim + flags.num_heads}"
-            )
+        require_even_heads(flags)
         tokens = token_settings(tokenizer)
         ends = {"cls_token_id": tokens["bos_token_id"], "sep_token_id": tokens["eos_token_id"]}
         # No objective trains the first token to stand for its text, so classifiers take the mean.
@@ -45,12 +38,9 @@ class ModernBert(Architecture):
         hidden = kernels_of(packed).dropout(
             body.embeddings.norm(body.embeddings.tok_embeddings(packed.ids)), body.embeddings.drop
         )
-        rotations = {}
-        for kind in dict.fromkeys(model.config.layer_types):
-            with _without_tf32():
-                cos, sin = (x[0, :, None] for x in body.rotary_emb(hidden, packed.positions[None], kind))
-            half = sin.shape[-1] // 2
-            rotations[kind] = cos, torch.cat([-sin[..., :half], sin[..., half:]], -1)
+        rotations = {
+            kind: rotation(body.rotary_emb, hidden, packed, kind) for kind in dict.fromkeys(model.config.layer_types)
+        }
         # Predicting the next token has no first plateau for a narrow window to help with.
         sliding = (not packed.batch.is_causal and packed.options.window) or model.config.sliding_window
         for layer, kind in zip(body.layers, model.config.layer_types, strict=True):
@@ -78,17 +68,6 @@ class ModernBert(Architecture):
         narrowed = copy.deepcopy(config)
         narrowed.local_attention = 2 * window
         return narrowed
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """Older transformers compute the rotary angles by a matrix product, which TF32 would round to ten bits."""
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(precision)
 
 
 def _layer(

@@ -20,6 +20,7 @@ from pretrain.data.tokenization import first_changed_token, load_tokenizer, save
 from pretrain.errors import UsageError
 from pretrain.experiment import layout
 from pretrain.experiment.directory import RunDirectory
+from pretrain.model.adaptation.decoder import source_model
 from pretrain.model.adaptation.positions import with_length
 from pretrain.model.adaptation.sizes import with_sizes
 from pretrain.model.adaptation.source import own_tokenizer
@@ -41,7 +42,7 @@ class ModelSpec:
 
 def from_pretrained(flags: Flags, overrides: ModelOverrides, corpora: list[Corpus]) -> ModelSpec:
     """Take --init_from's model for further pretraining, at the size, length and vocabulary that the flags ask for."""
-    stored = StoredModel(str(flags.init_from), "--init_from")
+    stored = source_model(flags)
     tokenizer_name, length, is_causal = str(flags.tokenizer), flags.max_seq_length, hf_models.is_causal(stored.config)
     if is_causal and getattr(stored.config, "is_causal", None) is False:
         raise UsageError(
@@ -69,7 +70,7 @@ def from_pretrained(flags: Flags, overrides: ModelOverrides, corpora: list[Corpu
 
 def planned(flags: Flags, overrides: ModelOverrides) -> ModelSpec:
     """Size the model of `from_pretrained` without reading any text. The tokenizer is not the run's, if that is new."""
-    stored = StoredModel(str(flags.init_from), "--init_from")
+    stored = source_model(flags)
     config = _resized_config(stored, flags, overrides)
     tokenizer = stored.tokenizer if flags.tokenizer in (None, flags.init_from) else load_tokenizer(str(flags.tokenizer))
     config = with_vocabulary(config, own_tokenizer(stored, tokenizer), tokenizer, stored.what)

@@ -23,6 +23,7 @@ from pretrain.model.loading.config_keys import IS_PACKED
 from pretrain.model.loading.hf_models import is_causal, longest_input, quiet_transformers
 from pretrain.model.loading.stock_check import differs_from_stock
 
+DECODER_TYPES = ("llama", "mistral")  # which --bidirectional takes
 _REMEDY = "give a hub name, a Hugging Face model folder or a finished run"
 
 
@@ -48,9 +49,10 @@ class StoredModel:
 
     def require_language_model(self) -> None:
         if not self.is_language_model:
-            raise UsageError(
-                f"{self.what} is a {self.config.model_type} model; give a masked language model or a GPT-2"
-            )
+            remedy = "give a masked language model or a GPT-2"
+            if self.config.model_type in DECODER_TYPES:
+                remedy += ", or make an encoder of it with `pretrain train --init_from MODEL --bidirectional`"
+            raise UsageError(f"{self.what} is a {self.config.model_type} model; {remedy}")
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -25,9 +25,8 @@ def differs_from_stock(model: Any) -> bool:
     if (architecture := architecture_of(config)) is None:
         return False
     lengths = np.minimum(_LENGTHS, architecture.longest(config))
-    ids = np.random.default_rng(0).choice(
-        np.delete(np.arange(config.vocab_size), config.pad_token_id or 0), sum(lengths)
-    )
+    choices = np.setdiff1d(np.arange(config.vocab_size), config.pad_token_id or 0)
+    ids = np.random.default_rng(0).choice(choices, sum(lengths))
     types = positions_of(lengths) // 3 % 2 if getattr(config, "type_vocab_size", 0) > 1 else None
     batch = Batch(ids, lengths, np.arange(len(ids)), np.zeros_like(ids), types)
     columns = {"input_ids": ids} | ({} if types is None else {"token_type_ids": types})

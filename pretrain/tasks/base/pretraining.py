@@ -16,7 +16,7 @@ from torch import Tensor
 from pretrain.batch import Batch, starts_of
 from pretrain.checkpoint.trainer_state import TrainerState
 from pretrain.config.batch import BatchPlan
-from pretrain.config.flags import DataFlags, Flags, ModelFlags, WindowFlags
+from pretrain.config.flags import DataFlags, Flags, WindowFlags
 from pretrain.config.paths import split_sources
 from pretrain.data.diagnostics import warn_of_repeats
 from pretrain.data.masking import Objective
@@ -30,6 +30,7 @@ from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
 from pretrain.experiment.directory import RunDirectory
 from pretrain.model.adaptation.calibration import Calibration
+from pretrain.model.adaptation.decoder import source_model
 from pretrain.model.adaptation.distillation import Student, Teacher
 from pretrain.model.adaptation.source import first_model
 from pretrain.model.architectures import USUAL_LENGTH
@@ -37,7 +38,6 @@ from pretrain.model.attention import window
 from pretrain.model.heads.language_model import LanguageModel
 from pretrain.model.loading import hf_models, source_settings
 from pretrain.model.loading.model_init import ModelSpec, init_weights
-from pretrain.model.loading.pretrained import StoredModel
 from pretrain.model.loading.rescaling import rescaled
 from pretrain.model.losses.sampled_softmax import VocabularySampler
 from pretrain.tasks.base import EvalResult, Examples, Task
@@ -55,7 +55,7 @@ class Pretraining(Task):
 
     def __init__(self, flags: Flags, spec: ModelSpec, corpora: list[Corpus]) -> None:
         self.spec, self._seed, self.eval_on_start = spec, flags.seed, bool(flags.init_from)
-        self._model_flags, self._window_flags = flags.part(ModelFlags), flags.part(WindowFlags)
+        self._flags, self._window_flags = flags, flags.part(WindowFlags)
         self._data_flags = flags.part(DataFlags)
         self._teacher = Teacher(flags, spec.config, self.auto_class, flags.max_seq_length) if flags.teacher else None
         self._data = load_data(self._data_flags, flags.seed, corpora, spec.tokenizer, self.objective)
@@ -87,11 +87,11 @@ class Pretraining(Task):
         return Student(model, self._teacher) if self._teacher else LanguageModel(model)
 
     def init_weights(self) -> Iterable[tuple[str, Tensor]]:
-        flags = self._model_flags
+        flags = self._flags
         if not flags.init_from:
             return init_weights(self.spec.config, self._seed, self._token_counts if flags.frequency_bias else None)
         torch.manual_seed(self._seed)  # for a new head
-        stored = StoredModel(flags.init_from, "--init_from")
+        stored = source_model(flags)
         model = first_model(stored, self.auto_class, self.spec.config, self.spec.tokenizer, self._calibration)
         return [(name, weight.data) for name, weight in model.named_parameters(remove_duplicate=False)]
 
@@ -102,7 +102,8 @@ class Pretraining(Task):
             for (taken,) in InfiniteIterator(self.loader(BatchPlan(_CALIBRATION_BATCH, False, 1, 1), 0)):
                 for number, start in enumerate(starts_of(taken.lengths)):
                     ids = taken.ids[start : start + min(taken.lengths[number], USUAL_LENGTH)]
-                    yield self.collate(Sequences(ids, np.array([len(ids)]), taken.keys[number : number + 1]))
+                    batch = self.collate(Sequences(ids, np.array([len(ids)]), taken.keys[number : number + 1]))
+                    yield self.for_validation(batch, 0.0)
 
         return Calibration(sequences(), self._token_counts)
 
