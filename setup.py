@@ -11,6 +11,8 @@ TRACKERS = {
     "comet": ["comet_ml>=3.47"],
 }
 BUCKETS = {"s3": ["s3fs>=2025.3"], "gcs": ["gcsfs>=2025.3"], "azure": ["adlfs>=2024.12"]}
+# datatrove's own extras pin an old xxhash, and bring in much that isn't used here.
+CLEANING = {"clean": ["datatrove>=0.10.1,<0.11", "py3langid>=0.4,<0.5", "rensa>=0.5,<0.6"], "ray": ["ray>=2.40,<3"]}
 BENCHMARKS = ["accelerate>=1.16"]
 TOOLS = [
     "build",
@@ -90,9 +92,11 @@ setup(
     extras_require={
         **TRACKERS,
         **BUCKETS,
+        **CLEANING,
         "dev": [
             *TOOLS,
             *BENCHMARKS,
+            *CLEANING["clean"],
             *BUCKETS["s3"],
             *BUCKETS["azure"],
             *(package for packages in TRACKERS.values() for package in packages),

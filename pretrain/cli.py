@@ -27,6 +27,7 @@ from pretrain.training.stopping import follow_launcher
 
 _MODULES = {
     "train": ("train", "finetune", "compare", "plan"),
+    "clean": ("clean",),
     "data": ("preview", "prepare", "tokenizer"),
     "inference": ("evaluate", "fill", "predict", "embed"),
     "runs": ("runs", "export"),

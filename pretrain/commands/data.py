@@ -26,6 +26,7 @@ from pretrain.data.pipeline import load_data
 from pretrain.data.sampler import GlobalSampler
 from pretrain.data.sources import open_corpora, tokenizer_for
 from pretrain.data.tokenization import save_tokenizer, train_tokenizer
+from pretrain.data.workers.flags import WorkerFlags
 from pretrain.errors import UsageError
 
 # Valid inside a JSON string, but many programs split lines at them, and a terminal obeys the control codes.
@@ -74,7 +75,16 @@ def _examples(task: str, flags: PreviewFlags, given: dict[str, Any]) -> Iterable
     return map(reader.record, data.training)
 
 
+@dataclass(frozen=True)
+class PrepareFlags(Flags, WorkerFlags):
+    pass
+
+
 def prepare(**values: Any) -> None:
+    values = parse_values(PrepareFlags, values)
+    asked = {name: values.pop(name) for name in specs_of(WorkerFlags) if name in values}
+    if workers := (WorkerFlags(**asked) if asked else None):
+        workers.require_executor("--workers")
     request = read_request(values)
     flags = request.flags()
     checks.check_alternatives(request.typed)
@@ -93,7 +103,7 @@ def prepare(**values: Any) -> None:
         # The tokens serve any architecture, and asking this one would import torch.
         cannot_mask = tokenizer.mask_token_id is None and "arch" not in request.given
         objective = NextToken if flags.arch == "gpt2" or cannot_mask else Masking
-    data = load_data(flags.part(DataFlags), flags.seed, corpora, tokenizer, objective)
+    data = load_data(flags.part(DataFlags), flags.seed, corpora, tokenizer, objective, workers)
     assert isinstance(data.sampler, GlobalSampler)
 
     template = data.objective.template(flags.max_seq_length)
@@ -142,5 +152,7 @@ def tokenizer(**values: Any) -> None:
 PREVIEW = Command(
     "Print the documents, or a task's examples, as training reads them: JSON, one a line.", PreviewFlags, preview
 )
-PREPARE = Command("Tokenise a corpus ahead of training, and describe it. Takes training's flags.", Flags, prepare)
+PREPARE = Command(
+    "Tokenise a corpus ahead of training, and describe it. Takes training's flags.", PrepareFlags, prepare
+)
 TOKENIZER = Command("Train a tokenizer on a corpus.", TokenizerFlags, tokenizer)

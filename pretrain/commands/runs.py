@@ -73,7 +73,8 @@ def _best(run: RunDirectory) -> Path:
     best = run.fetch(layout.BEST_MODEL)
     if not os.path.isdir(best):
         raise UsageError(
-            f"The run {run.name} has not been validated on its final objective, so it has no best model; give --step latest"
+            f"The run {run.name} has not been validated on its final objective, so it has no best model; "
+            "give --step latest"
         )
     if fault := exports.damage(best):
         raise UsageError(f"The best model of {run.name} is damaged: {fault}; give the --step of a checkpoint")

@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from pretrain.errors import UsageError
 from pretrain.inference import evaluation
 
 _NAMED_SUITES = Path(config.__file__).with_name("suites.yaml")
+_LARGEST_SUITE_BYTES = 1 << 20
 # These describe one task's data, so the command line can't set them for a whole suite.
 _PER_TASK = (
     *("task", "dataset", "dataset_config", "validation_dataset", "negative_column"),
@@ -109,6 +110,17 @@ def read_suite(name: str, data_dir: str | None, command_line: Mapping[str, Any])
                 raise UsageError("it has no name of its own; give it a `name` that no other task has")
             tasks[title] = _task(entry, folder, command_line)
     return Suite(Path(name).stem, list(tasks.values()))
+
+
+def is_suite(name: str) -> bool:
+    """Tell a suite from a data set, by its name or, for a small JSON file, by its keys."""
+    path = Path(absolute(name))
+    if not path.is_file():
+        return not path.exists() and name in read_mapping(_NAMED_SUITES, "--suite")
+    if path.suffix.lower() == ".json" and path.stat().st_size < _LARGEST_SUITE_BYTES:
+        with suppress(UsageError):
+            return "tasks" in read_mapping(path, "--suite")
+    return path.suffix.lower() in (".yaml", ".yml")
 
 
 def check_eval_suite(name: str) -> None:

@@ -14,9 +14,11 @@ from loguru import logger
 
 from pretrain import files
 from pretrain.data import store
-from pretrain.data.documents import Documents, in_blocks, token_type, tokenise
+from pretrain.data.documents import Documents, in_blocks, token_type, tokenise, utf8_bytes
 from pretrain.data.reading import ReadReport, Source
 from pretrain.data.tokenization import BatchTokenizer, Vocabulary, tokenizer_fingerprint
+from pretrain.data.workers.flags import WorkerFlags
+from pretrain.data.workers.tokenising import tokenised_by_workers
 from pretrain.errors import UsageError
 from pretrain.terminal import ProgressBar
 
@@ -33,7 +35,9 @@ class CachedSource:
     summary: dict[str, Any]
 
 
-def tokenised(source: Source, tokenizer: Any, word_starts: bool, cache: Path) -> CachedSource:
+def tokenised(
+    source: Source, tokenizer: Any, word_starts: bool, cache: Path, workers: WorkerFlags | None = None
+) -> CachedSource:
     vocabulary = Vocabulary.of(tokenizer)
     key = files.digest(_LAYOUT_VERSION, source.fingerprint(cache), tokenizer_fingerprint(tokenizer), word_starts)
     folder = cache / "tokens" / key
@@ -42,7 +46,13 @@ def tokenised(source: Source, tokenizer: Any, word_starts: bool, cache: Path) ->
     def build(draft: Path) -> dict[str, Any]:
         nonlocal is_new
         is_new = True
-        return _build(draft, source, BatchTokenizer(tokenizer, word_starts), vocabulary, word_starts)
+        if workers:
+            parts = folder.with_name(files.digest(key, "pieces"))
+            with tokenised_by_workers(source, tokenizer, word_starts, parts, workers) as (blocks, report):
+                return _build(draft, source, blocks, report, vocabulary, word_starts)
+        report = ReadReport()
+        blocks = _tokenised_blocks(source.documents(report), BatchTokenizer(tokenizer, word_starts), vocabulary)
+        return _build(draft, source, blocks, report, vocabulary, word_starts)
 
     summary = store.cached(folder, f"tokenising {source.name}", build, [source.name])
     if not is_new:
@@ -58,9 +68,13 @@ def tokenised(source: Source, tokenizer: Any, word_starts: bool, cache: Path) ->
 
 
 def _build(
-    folder: Path, source: Source, tokenizer: BatchTokenizer, vocabulary: Vocabulary, words: bool
+    folder: Path,
+    source: Source,
+    blocks: Iterator[tuple[Documents, int]],
+    report: ReadReport,
+    vocabulary: Vocabulary,
+    words: bool,
 ) -> dict[str, Any]:
-    report = ReadReport()
     lengths: Counter[int] = Counter()
     identity = xxhash.xxh3_128()
     written = unknown = text_bytes = 0
@@ -69,7 +83,7 @@ def _build(
         outputs = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names}
         progress = stack.enter_context(ProgressBar(f"Tokenising {source.name}", source.size, in_bytes=True))
         outputs["offsets"].write(np.zeros(1, "<i8").tobytes())
-        for block, block_bytes in _tokenised_blocks(source.documents(report), tokenizer, vocabulary):
+        for block, block_bytes in blocks:
             outputs["tokens"].write(block.tokens.tobytes())
             outputs["offsets"].write((block.offsets[1:] + written).tobytes())
             outputs["hashes"].write(block.hashes.tobytes())
@@ -104,7 +118,7 @@ def _tokenised_blocks(
     """Tokenise two blocks at once, so that the tokenizer's threads have work while Python reads and writes."""
 
     def work(block: list[str]) -> tuple[Documents, int]:
-        return tokenise(block, tokenizer, vocabulary), sum(len(text.encode("utf-8", "replace")) for text in block)
+        return tokenise(block, tokenizer, vocabulary), utf8_bytes(block)
 
     pending: deque[Future[tuple[Documents, int]]] = deque()
     with ThreadPoolExecutor(2) as pool:

@@ -42,6 +42,10 @@ def text_hash(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode("utf-8", "replace"))
 
 
+def utf8_bytes(texts: Iterable[str]) -> int:
+    return sum(len(text.encode("utf-8", "replace")) for text in texts)
+
+
 def tokenise(texts: list[str], tokenizer: BatchTokenizer, vocabulary: Vocabulary) -> Documents:
     """Tokenise texts. One that yields no token, such as a lone control character, gives no document."""
     encoded = tokenizer(texts)

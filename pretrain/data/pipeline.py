@@ -15,7 +15,7 @@ from pretrain.config.paths import cache_folder
 from pretrain.data import store
 from pretrain.data.cache import CachedSource, count_unknown, tokenised
 from pretrain.data.diagnostics import warn_of_bad_fit, warn_of_no_hold_out
-from pretrain.data.documents import Documents, in_blocks, join, text_hash, tokenise
+from pretrain.data.documents import Documents, in_blocks, join, text_hash, tokenise, utf8_bytes
 from pretrain.data.masking import Objective
 from pretrain.data.reading import Corpus, Source
 from pretrain.data.sampler import DataLoader, GlobalLoader, GlobalSampler
@@ -31,6 +31,7 @@ from pretrain.data.sources import open_validation_sources
 from pretrain.data.streaming import BUFFER_CHARACTERS, Stream, StreamingLoader
 from pretrain.data.tokenization import BatchTokenizer, Vocabulary
 from pretrain.data.validation import ValidationSet, at_most, held_out_hashes, indices_of
+from pretrain.data.workers.flags import WorkerFlags
 from pretrain.errors import UsageError
 
 _FIT_SAMPLE_DOCUMENTS = 1000
@@ -53,7 +54,12 @@ class TrainingData:
 
 
 def load_data(
-    flags: DataFlags, seed: int, corpora: list[Corpus], tokenizer: Any, kind: type[Objective]
+    flags: DataFlags,
+    seed: int,
+    corpora: list[Corpus],
+    tokenizer: Any,
+    kind: type[Objective],
+    workers: WorkerFlags | None = None,
 ) -> TrainingData:
     vocabulary, cache = Vocabulary.of(tokenizer), cache_folder(flags.cache_dir)
     objective = kind.for_training(vocabulary, flags)
@@ -76,7 +82,7 @@ def load_data(
         identity = files.digest([source.quick_fingerprint() for source in trains])
         parts = [_head(source, tokenizer, flags.max_validation_documents)[0] for source in given]
     else:
-        sources = [tokenised(source, tokenizer, flags.whole_word_masking, cache) for source in trains]
+        sources = [tokenised(source, tokenizer, flags.whole_word_masking, cache, workers) for source in trains]
         for source in sources:
             counts = (source.summary[name] for name in ("text_tokens", "unknown_tokens", "text_bytes"))
             warn_of_bad_fit(source.name, *counts)
@@ -177,4 +183,4 @@ def _head(source: Source, tokenizer: Any, most: int) -> tuple[Documents, int]:
     """Return a source's first documents, and the bytes of their text."""
     texts = next(in_blocks(source.documents(), most, BUFFER_CHARACTERS))
     documents = tokenise(texts, BatchTokenizer(tokenizer), Vocabulary.of(tokenizer))
-    return documents, sum(len(text.encode("utf-8", "replace")) for text in texts)
+    return documents, utf8_bytes(texts)

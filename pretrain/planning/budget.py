@@ -11,6 +11,7 @@ from pretrain.training.schedule import warmup_steps
 # The rate of `pretrain prepare` in docs/speed.md, on each of its two cores.
 TOKENISED_BYTES_PER_CORE_SECOND = 2.2e6
 _CACHE_BYTES_PER_SEQUENCE = 32
+_JOINED_BYTES_PER_SECOND = 200e6  # one process joins the workers' parts, at about the speed of a network disk
 # They are model/, best/ and the draft that replaces one of them.
 _EXPORTS = 3
 
@@ -30,9 +31,11 @@ class Budget:
     run_disk_gb: float
     cache_gb: float | None
     tokenising_core_hours: float | None
+    tokenising_workers: int
+    tokenising_hours: float | None
 
 
-def budget_of(work: Workload, tokens: float, hours: float) -> Budget:
+def budget_of(work: Workload, tokens: float, hours: float, workers: int) -> Budget:
     """The tokens and the hours are those of the ZeRO config that will run."""
     flags, machines, corpus = work.flags, work.machines, work.text.tokens
     steps = max(1, round(tokens / work.tokens_per_step))
@@ -42,6 +45,8 @@ def budget_of(work: Workload, tokens: float, hours: float) -> Budget:
     token_bytes = (2 if work.model.vocabulary <= 2**16 else 4) + flags.whole_word_masking
     token_bytes_with_index = token_bytes + _CACHE_BYTES_PER_SEQUENCE / work.text.mean_length
     core_seconds_per_token = BYTES_PER_TOKEN / TOKENISED_BYTES_PER_CORE_SECOND
+    core_hours = prepared and prepared * core_seconds_per_token / 3600
+    joining_hours = (prepared or 0) * token_bytes_with_index / _JOINED_BYTES_PER_SECOND / 3600 * (workers > 1)
     return Budget(
         steps=steps,
         tokens=tokens,
@@ -55,7 +60,9 @@ def budget_of(work: Workload, tokens: float, hours: float) -> Budget:
         checkpoints=count,
         run_disk_gb=(count * checkpoint + _EXPORTS * FP32_BYTES * work.model.parameters) / 1e9,
         cache_gb=prepared and prepared * token_bytes_with_index / 1e9,
-        tokenising_core_hours=prepared and prepared * core_seconds_per_token / 3600,
+        tokenising_core_hours=core_hours,
+        tokenising_workers=workers,
+        tokenising_hours=core_hours and core_hours / workers + joining_hours,
     )
 
 

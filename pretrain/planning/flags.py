@@ -57,6 +57,7 @@ class PlanOptions:
 
     mean_length: float | None = flag(None, "Tokens in a sequence; else judged from a local corpus.", at_least(1))
     corpus_tokens: int | None = flag(None, "Tokens in the corpus; else judged from a local corpus.", at_least(1))
+    workers: int = flag(1, "Processes of `pretrain prepare`.", at_least(1))
     json: bool = flag(False, "Print the plan as JSON, with each term of its memory.")
 
 

@@ -96,7 +96,7 @@ def make_plan(values: Mapping[str, Any]) -> Plan:
             work, flags=replace(flags, checkpoint_every=changes.get("checkpoint_every", flags.checkpoint_every))
         )
     command = launch_command(values | changes, machines) if chosen.fits else None
-    budget = budget_of(work, chosen.tokens, chosen.hours)
+    budget = budget_of(work, chosen.tokens, chosen.hours, options.workers)
     return Plan(work, estimates, own, recommended, chosen, command, budget, pitfalls(work, budget))
 
 
@@ -235,7 +235,10 @@ def _of_the_run(plan: Plan) -> dict[str, str]:
         lines["tokenising"] = "unknown, like the token cache's size; give --corpus_tokens"
     else:
         lines["token cache"] = f"{budget.cache_gb:,.2f} GB"
-        lines["tokenising"] = f"{budget.tokenising_core_hours:,.2f} core-hours; `pretrain prepare` does it with no GPU"
+        lines["tokenising"] = (
+            f"{budget.tokenising_core_hours:,.2f} core-hours; `pretrain prepare --workers {budget.tokenising_workers}` "
+            f"does it in {budget.tokenising_hours:,.2f} hours, with no GPU"
+        )
     return lines
 
 

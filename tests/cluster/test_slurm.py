@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests import jobs
+from tests.data.cleaning.conftest import contents, documents, prose, written
 from tests.launch.background import ENDLESS, LAUNCH, last_step, wait_until
 
 pytestmark = pytest.mark.full
@@ -124,3 +125,19 @@ def test_ranks_see_all_the_machines_gpus_although_each_asked_for_one(slurm, tmp_
 def test_a_task_asks_for_four_cores_unless_told_otherwise(slurm, tmp_path):
     job = slurm("sbatch", "--parsable", "--hold", "--nodes", 1, "--chdir", tmp_path, LAUNCH / "slurm.sbatch")
     assert "CPUs/Task=4" in slurm("scontrol", "show", "job", job)
+
+
+def test_clean_and_prepare_give_the_local_result(slurm, tmp_path):
+    texts = [prose(number % 5000) for number in range(7000)]  # two pieces
+    data, odd = written(tmp_path / "in.jsonl", texts), tmp_path / """a "b" 'c' $d %j"""
+    for name, flags in {"local": [], "slurm": ["--executor", "slurm", "--workers", 2]}.items():
+        command = [sys.executable, "-m", "pretrain"]
+        slurm(*command, "clean", "--dataset", data, "--output", odd / name, "--similarity", 1, *flags)
+        tokenizer = ["--new_tokenizer", "bpe", "--vocab_size", 300]
+        slurm(*command, "prepare", "--dataset", data, "--cache_dir", odd / f"{name}_cache", *tokenizer, *flags)
+    assert contents(odd / "slurm") == contents(odd / "local") and documents(odd / "slurm") == texts[:5000]
+    local, by_slurm = (
+        [x.read_bytes() for x in sorted(odd.glob(f"{y}_cache/tokens/*/*.bin"))] for y in ("local", "slurm")
+    )
+    assert len(local) == 3 and by_slurm == local
+    assert len(slurm("squeue", "--noheader", "--states=all", "--array").splitlines()) >= 10

@@ -61,6 +61,12 @@ def open_validation(
     raise UsageError(f"{flag} {name} has no splits; name data that has text")
 
 
+def open_test_splits(name: str, config: str | None, options: ReadOptions, flag: str) -> list[Source]:
+    """Open a data set's validation and test splits, or all of it if it has neither."""
+    sources = _sources(name, config, options, False, flag)
+    return [sources[split] for split in ("validation", "test") if split in sources] or list(sources.values())
+
+
 def _log_choice(sources: dict[str, Source], *chosen: Source | None) -> None:
     for source in sources.values():
         if isinstance(source, FileSource) and source.paths != [Path(source.name)]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from loguru import logger
 
+from pretrain.data.reading.cleaned import without_removed
 from pretrain.data.reading.data_file import CONLL_SUFFIXES, FORMATS, stem_and_suffix
 from pretrain.data.reading.formats.compression import MAGIC, refuse_unreadable
 from pretrain.data.reading.formats.decoding import likely_encodings
@@ -87,6 +88,7 @@ def _walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def _without_clutter(paths: list[Path], root: Path) -> list[Path]:
+    paths = without_removed(paths, root)
     if clutter := set(filter(_is_clutter, paths)):
         logger.info("{}: skipped {} (hidden, or not data)", root, listed(in_order(clutter), root))
     return [path for path in paths if path not in clutter]

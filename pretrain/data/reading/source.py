@@ -43,6 +43,7 @@ class Source:
 
     def __init__(self, name: str, options: ReadOptions, shards: list[Shard], size: int | None, identity: Any) -> None:
         self.name, self.size, self.shard_count = name, size, len(shards)
+        self.max_bad_records = options.max_bad_records
         self.shard_sizes = [shard.size for shard in shards]
         self._options, self._shards, self._identity = options, shards, identity
         self._notices: dict[str, set[str]] = {}
