@@ -33,7 +33,7 @@ def check_languages(codes: Sequence[str]) -> None:
 
 
 def broken_web_rule(text: str, language: str) -> str | None:
-    """Name the first rule that the text breaks. Those on stop words and the length of words aren't for every language."""
+    """Name the first rule that the text breaks. Stop words and word lengths don't count in every language."""
     from datatrove.data import Document
 
     document = Document(text, "")
