@@ -61,6 +61,7 @@ setup(
         "transformers>=5.17,<6",
         "datasets>=5.2,<6",
         "backports.zstd>=1.0,<2; python_version < '3.14'",
+        "bm25s>=0.3,<0.4",
         "chardet>=7.8,<8",
         "detect-secrets>=1.5,<2",
         "fire>=0.7,<1",

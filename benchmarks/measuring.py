@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from pretrain.config.paths import python_path
 from pretrain.experiment.metrics import read_rows
 
 ROOT = Path(__file__).parents[1]
@@ -35,7 +36,7 @@ def measure(command: Sequence[Any], **flags: Any) -> Measured:
     words = [*map(str, command), *(f"--{name}={value}" for name, value in flags.items())]
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         began, own = time.perf_counter(), 0
-        process = subprocess.Popen(words, stdout=output, stderr=log, env=os.environ | {"PYTHONPATH": str(ROOT)})
+        process = subprocess.Popen(words, stdout=output, stderr=log, env=os.environ | {"PYTHONPATH": python_path()})
         watched = psutil.Process(process.pid)
         while not (ending := os.wait4(process.pid, os.WNOHANG))[0]:
             memory = watched.memory_info()

@@ -20,6 +20,7 @@ _HOMES = {
     "embed": "pretrain.commands.inference",
     "finetune": "pretrain.run.finetune",
     "masking_function": "pretrain.library",
+    "mine": "pretrain.commands.mine",
     "predict": "pretrain.commands.inference",
 }
 

@@ -30,6 +30,7 @@ _MODULES = {
     "clean": ("clean",),
     "data": ("preview", "prepare", "tokenizer"),
     "inference": ("evaluate", "fill", "predict", "embed"),
+    "mine": ("mine",),
     "runs": ("runs", "export"),
     "cache": ("cache",),
     "doctor": ("doctor",),

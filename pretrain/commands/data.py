@@ -33,7 +33,7 @@ from pretrain.errors import UsageError
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 _LABELLED = (
     "text_pair_column label_column summary_column summary_list negative_column ignore_columns label_names ignore_label "
-    "validation_dataset"
+    "choice_columns validation_dataset"
 )
 
 
@@ -70,8 +70,10 @@ def _examples(task: str, flags: PreviewFlags, given: dict[str, Any]) -> Iterable
     refuse_flags_of_other_tasks(task, given)
     settings = LabelledFlags(**{name: getattr(flags, name) for name in specs_of(LabelledFlags) if hasattr(flags, name)})
     reader = (READERS.get(task) or tasks.task_class(task).reader).for_finetuning(settings)
-    data = read_splits(reader)
-    logger.info(f"{len(data.training):,} example(s); {data.skipped:,} row(s) are skipped")
+    most = reader.rows_in_memory if 0 < flags.limit <= (reader.rows_in_memory or 0) else None
+    data = read_splits(reader, most)
+    among = f" of the first {most:,}" if data.later_rows else ""
+    logger.info(f"{len(data.training):,} example(s); {data.skipped:,} row(s){among} are skipped")
     return map(reader.record, data.training)
 
 

@@ -169,8 +169,8 @@ def _flags(flags_class: type, values: Mapping[str, Any], folder: Path) -> dict[s
     for name in flags.keys() & {"dataset", "validation_dataset"}:
         parts = [flags[name]] if os.path.exists(folder / flags[name]) else flags[name].split(",")
         flags[name] = ",".join(_source(part.strip(), folder) for part in parts)
-    for name in flags.keys() & {"label_names", "ds_config"}:
-        if os.path.isfile(folder / flags[name]):
+    for name in flags.keys() & {"label_names", "ds_config", "reranker"}:
+        if os.path.exists(folder / flags[name]):
             flags[name] = str(folder / flags[name])
     return with_absolute_paths(flags)
 

@@ -28,6 +28,7 @@ from pretrain.errors import RunDiverged, RunFailed, UsageError
 from pretrain.experiment.directory import RunDirectory
 from pretrain.experiment.logs import RunLog
 from pretrain.inference.evaluation import NAMES, EvaluateFlags, evaluation_class
+from pretrain.inference.evaluation.retrieval import Retrieval
 from pretrain.inference.labelled_set import LabelledSet
 from pretrain.inference.untrained import UntrainedModel
 from pretrain.model.loading.pretrained import StoredModel
@@ -129,7 +130,9 @@ class EvaluationTrial(Trial):
         kind.check_given(task.flags["task"], task.flags)
         self.name, self.metrics = task.name, _checked_metrics(task.metrics, kind.metrics[0], kind.metrics)
         self._evaluation = kind(replace(EvaluateFlags(dataset_config=None), **task.flags))
-        self._identity = files.digest(task.flags["task"], task.flags.get("max_seq_length"), self._evaluation.identity)
+        flags = [task.flags.get(name) for name in ("task", "max_seq_length")]
+        flags += [(name, task.flags[name]) for name in Retrieval.own_flags if name in task.flags]
+        self._identity = files.digest(*flags, self._evaluation.identity)
         for model in models:
             model.require_language_model()
             self._evaluation.check(model)

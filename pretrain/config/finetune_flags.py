@@ -28,6 +28,7 @@ class LabelledFlags(ReadingFlags):
     label_column: str | None = flag(None, "Column of the labels or score; found if unambiguous.", resume=_BY_CONTENT)
     summary_column: str | None = flag(None, "Column(s) of the summaries; found if unambiguous.", resume=_BY_CONTENT)
     negative_column: str | None = flag(None, "Column(s) of hard negatives; found by name.", resume=_BY_CONTENT)
+    choice_columns: str | None = flag(None, "Column(s) of a question's choices; found by name.", resume=_BY_CONTENT)
     label_names: str | None = flag(
         None, "Names for integer labels, in order: A,B,C, or a file with one a line.", resume=_BY_CONTENT
     )
@@ -71,12 +72,35 @@ class SummaryFlags(SearchFlags):
 
 
 @dataclass(frozen=True)
-class FinetuneFlags(SummaryFlags, LabelledFlags, Flags):
+class PromptFlags:
+    """Prompts"""
+
+    query_prompt: str | None = flag(None, "Text before each query, or none; else the model's.", keeps_none=True)
+    document_prompt: str | None = flag(None, "Text before each passage, or none; else the model's.", keeps_none=True)
+
+
+@dataclass(frozen=True)
+class EmbeddingFlags(PromptFlags):
+    contrastive_temperature: float = flag(0.05, "The contrastive loss divides cosines by this.", above(0))
+    matryoshka: str | None = flag(None, "Widths at which the vectors must work too, such as 64,128.")
+    distillation: Literal["kl", "margin_mse"] = flag("kl", "The loss on rows that have a teacher's scores.")
+
+
+@dataclass(frozen=True)
+class AnswerFlags:
+    max_answer_length: int = flag(30, "Most tokens of an answer.", at_least(1, up_to=512))
+    no_answer_threshold: float | None = flag(
+        None, "By how much 'no answer' must outscore the best span; else 0, if the data has such rows."
+    )
+
+
+@dataclass(frozen=True)
+class FinetuneFlags(AnswerFlags, EmbeddingFlags, SummaryFlags, LabelledFlags, Flags):
     task: str | None = flag(None, "What the model learns to predict.", choices=finetuning_task_names())
     max_seq_length: int = flag(512, "Or the model's own, if less. Texts are cut, sentences windowed.", at_least(8))
     random_init: bool = flag(False, "Start from MODEL's architecture with untrained weights.")
     new_head: bool = flag(False, "Start a new output layer, even where MODEL has the same labels.", resume=_FREE)
-    contrastive_temperature: float = flag(0.05, "The contrastive loss divides cosines by this.", above(0))
+    class_weights: Literal["balanced"] | None = flag(None, "Weigh each class's loss by the inverse of its frequency.")
     num_iterations: int | None = flag(None, "Follows from --epochs.", at_least(1), _FREE)
     epochs: float | None = flag(3.0, "Passes over the data; if not given, up to 20 over few rows.", above(0), _FREE)
     batch_size: int = flag(32, "Sequences per rank per micro-step.", at_least(1), Resume.SPLIT)
@@ -128,7 +152,7 @@ def flags_of_other_tasks(task: str | None) -> set[str]:
     """List the flags that only some tasks take, and not this one."""
     others = {name for names in _TASK_FLAGS.values() for name in names} - set(_TASK_FLAGS.get(str(task), ()))
     others -= set() if task else {"documents"}  # pretraining takes it too
-    return others | (set(_LABEL_FLAGS) if "summary_column" not in others else set())
+    return others | set(_FLAGS_WITHOUT_USE.get(str(task), ()))
 
 
 def refuse_flags_of_other_tasks(task: str, given: Mapping[str, Any]) -> None:
@@ -145,17 +169,31 @@ def offered(sections: Iterable[type]) -> type:
 
 
 SEARCH_FLAGS = tuple(item.name for item in fields(SearchFlags))
-_LABEL_FLAGS = ("text_pair_column", "label_column", "label_names", "ignore_label")  # which summaries have no use for
-_TASK_FLAGS = {
+ANSWER_FLAGS = tuple(item.name for item in fields(AnswerFlags))
+_LABEL_FLAGS = ("text_pair_column", "label_column", "label_names", "ignore_label")
+_FLAGS_WITHOUT_USE = {
+    "extractive_summary": _LABEL_FLAGS,
+    "abstractive_summary": _LABEL_FLAGS,
+    "question_answering": ("label_names", "ignore_label"),
+    "reranking": ("label_names",),
+}
+_TASK_FLAGS: dict[str, tuple[str, ...]] = {
+    "classification": ("class_weights",),
+    "tagging": ("class_weights",),
+    "question_answering": ANSWER_FLAGS,
+    "multiple_choice": ("choice_columns",),
+    "reranking": ("negative_column",),
     "extractive_summary": ("summary_column", "summary_list", "summary_sentences"),
     "abstractive_summary": (
         *("summary_column", "summary_list", "summary_sentences"),
         *("decoder", "decoder_lr", "decoder_warmup", "label_smoothing"),
         *SEARCH_FLAGS,
     ),
-    "embedding": ("negative_column", "documents", "contrastive_temperature"),
+    "embedding": ("negative_column", "documents", *(item.name for item in fields(EmbeddingFlags))),
 }
-SUMMARY_OVERRIDES = overrides("Summaries (else as the model was fine-tuned)", ("summary_sentences", *SEARCH_FLAGS))
+PREDICTION_OVERRIDES = overrides(
+    "Summaries and answers (else as the model was fine-tuned)", ("summary_sentences", *SEARCH_FLAGS, *ANSWER_FLAGS)
+)
 
 SETTINGS = (
     section(
@@ -166,10 +204,11 @@ SETTINGS = (
     section(
         "Training",
         "epochs lr lr_schedule warmup min_lr decay_fraction weight_decay dropout max_grad_norm adam_beta1 adam_beta2 "
-        "adam_eps eval_every patience",
+        "adam_eps class_weights eval_every patience",
     ),
     section("Summaries", " ".join(_TASK_FLAGS["abstractive_summary"])),
     section("Sentence embeddings", " ".join(_TASK_FLAGS["embedding"])),
+    section("Questions", " ".join([*ANSWER_FLAGS, "choice_columns"])),
     section(
         "Batch and engine",
         "batch_size gradient_accumulation_steps global_batch_size dtype ds_config gradient_checkpointing",

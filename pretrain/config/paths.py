@@ -11,9 +11,10 @@ from pretrain.config.urls import is_url, redacted, without_credentials
 from pretrain.errors import UsageError
 
 _ALWAYS_PATHS = ("checkpoint_dir", "load_checkpoint_dir", "fork_from", "config", "cache_dir")
-_PATHS_OR_NAMES = ("tokenizer", "init_from", "teacher", "ds_config", "eval_suite")
-_SOURCE_LISTS = ("dataset", "validation_dataset")
-_RUNS_AND_MODELS = ("checkpoint_dir", "load_checkpoint_dir", "fork_from", "init_from", "teacher")  # or their URLs
+_PATHS_OR_NAMES = ("tokenizer", "init_from", "teacher", "reranker", "ds_config", "eval_suite")
+_SOURCE_LISTS = ("dataset", "validation_dataset", "corpus")
+# These may be URLs too.
+_RUNS_AND_MODELS = ("checkpoint_dir", "load_checkpoint_dir", "fork_from", "init_from", "teacher", "reranker")
 _OUTPUTS = ("output", "plot")
 # One slash will do, as pathlib drops the second.
 _URL = re.compile(r"\s*[a-z][a-z0-9+.:-]+:/", re.IGNORECASE)
@@ -22,6 +23,11 @@ _URL = re.compile(r"\s*[a-z][a-z0-9+.:-]+:/", re.IGNORECASE)
 def modules_in(package: str) -> list[str]:
     """List the modules in a folder of this package, without importing any."""
     return sorted(module.name for module in pkgutil.iter_modules([str(Path(__file__).parents[1] / package)]))
+
+
+def python_path() -> str:
+    """Return a PYTHONPATH by which another process finds this package, even in a checkout."""
+    return os.pathsep.join(filter(None, [str(Path(__file__).absolute().parents[2]), os.environ.get("PYTHONPATH")]))
 
 
 def refuse_url(path: str, what: str) -> None:

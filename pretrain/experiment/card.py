@@ -21,8 +21,14 @@ from pretrain.text import one_line
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SCORE_NAMES = {"f1": "F1", "mse": "MSE", "spearman": "Spearman", "pearson": "Pearson", "mrr": "MRR"}
-_SCORE_NAMES |= {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L"}
-_PERCENTAGES = ("accuracy", "precision", "recall", "f1")
+_SCORE_NAMES |= {
+    "rouge1": "ROUGE-1",
+    "rouge2": "ROUGE-2",
+    "rougeL": "ROUGE-L",
+    "rougeLsum": "ROUGE-Lsum",
+    "ndcg": "nDCG",
+}
+_PERCENTAGES = ("accuracy", "precision", "recall", "f1", "exact_match")
 _TRAINING_SCORES = {"loss": "Training loss", "tokens": "Tokens seen"}
 _TEXT, _PAIR = '"Put your own text here."', '{"text": "Put the first text here.", "text_pair": "And the second here."}'
 _DATA_FLAGS = {"dataset": "Training data", "dataset_config": "Configuration", "validation_dataset": "Validation data"}
@@ -98,7 +104,7 @@ def _scores_by_label(folders: tuple[Path, ...], step: int) -> dict[str, dict[str
 
 def _labels(config: dict[str, Any], by_label: dict[str, dict[str, float]]) -> list[str]:
     names = config.get("id2label", {})
-    if layout.INPUTS not in config or not names or config.get("problem_type") == "regression":
+    if layout.INPUTS not in config or list(names.values()) in ([], ["score"]):
         return []
     parts = [
         "## Labels",

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from loguru import logger
 
 from pretrain.batch import starts_of
 from pretrain.data.labelled.columns import ColumnRequest
@@ -20,7 +22,16 @@ from pretrain.model.loading.vector_settings import VectorSettings, require_dense
 
 
 class Embedder:
-    def __init__(self, stored: StoredModel, device: str, max_length: int | None, pooling: str, layers: str) -> None:
+    def __init__(
+        self,
+        stored: StoredModel,
+        device: str,
+        max_length: int | None,
+        pooling: str,
+        layers: str,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+    ) -> None:
         """The `auto` pooling of the last layer follows a sentence-transformers folder. Otherwise it is the mean."""
         numbers = _layer_numbers(layers, stored.config.num_hidden_layers)
         if pooling == "auto" and numbers == [stored.config.num_hidden_layers]:
@@ -30,7 +41,11 @@ class Embedder:
             stored.require_language_model()
             settings = VectorSettings(stored.max_length(max_length), "mean" if pooling == "auto" else pooling)
         self._tokenizer, self._by_token = stored.tokenizer, pooling == "none"
-        self._model = SentenceEncoder(stored, device, settings, numbers)
+        if prompt:
+            settings = settings.with_default_prompt(prompt)
+        elif not settings.prompt() and any(own := [settings.prompt("query"), settings.prompt("document")]):
+            logger.info("No --prompt is given; the model's own are {!r} for queries and {!r} for passages", *own)
+        self._model = SentenceEncoder(stored, device, replace(settings, dimensions=dimensions), numbers)
 
     def write(self, sources: Sequence[Source], output: Path, text_column: str | None) -> dict[str, Any]:
         reader, encoder = ItemReader(ColumnRequest(False, text_column, trained_on=("text",))), self._model.encoder
@@ -42,7 +57,7 @@ class Embedder:
             self._write_header(file, 0)
             for items in chunks(reader, sources, "Embedding"):
                 if tokens_file:
-                    found = self._model.vectors(examples := encoder.encode(items))
+                    found = self._model.vectors(examples := self._model.examples(items))
                     self._write_tokens(tokens_file, examples, vectors)
                 else:
                     found = self._model(items)

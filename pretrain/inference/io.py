@@ -33,11 +33,15 @@ class StreamFlags(ReadingFlags):
     local_rank: int = flag(-1, "Set by the launcher.", at_least(-1))
 
 
-def opened(flags: StreamFlags) -> tuple[list[Source], Path]:
-    """Return the sources and the output's path, checked before the model is loaded."""
+def require_files(flags: StreamFlags) -> None:
     for name in ("dataset", "output"):
         if getattr(flags, name) is None:
             raise UsageError(f"--{name} is missing; name the file to {'read' if name == 'dataset' else 'write'}")
+
+
+def opened(flags: StreamFlags) -> tuple[list[Source], Path]:
+    """Return the sources and the output's path, checked before the model is loaded."""
+    require_files(flags)
     sources = open_for_evaluation(flags)
     return sources, checked_output(Path(absolute(str(flags.output))), sources)
 

@@ -48,6 +48,7 @@ class Predictor:
             raise UsageError(f"{stored.what} is a {task.card.noun}, which has no use for --{unused[0]}; drop it")
         self._task: Any = task
         self._trained_on = tuple(stored.inputs.get("text_columns", ("text",) if task is Embedding else ()))
+        self._choice_columns = stored.inputs.get("choice_columns")
         self._predictor = (
             _VectorPredictor(stored, device, vector_settings(stored, max_length))
             if issubclass(task, Embedding)
@@ -56,7 +57,8 @@ class Predictor:
 
     def write(self, sources: Sequence[Source], output: Path, columns: ColumnRequest) -> dict[str, Any]:
         predictor, rows = self._predictor, 0
-        reader = self._task.reader(replace(columns, trained_on=self._trained_on), predictor.labels)
+        request = replace(columns, trained_on=self._trained_on, choice_columns=self._choice_columns)
+        reader = self._task.reader(request, predictor.labels)
         with replacing_file(output) as file:
             for items in chunks(reader, sources, "Predicting"):
                 file.writelines(map(json_line, predictor.lines(items)))

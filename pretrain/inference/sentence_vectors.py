@@ -17,7 +17,7 @@ from pretrain.data.labelled.examples import Examples
 from pretrain.data.labelled.items import Item
 from pretrain.data.tokenization import shortened_input
 from pretrain.distributed.hardware import named_device
-from pretrain.errors import RunFailed
+from pretrain.errors import RunFailed, UsageError
 from pretrain.inference.untrained import UntrainedModel
 from pretrain.model.architectures import architecture_of
 from pretrain.model.heads.pooling import POOLINGS
@@ -44,42 +44,50 @@ class _Recording(PackedBatch):
 class SentenceEncoder:
     def __init__(self, stored: StoredModel, device: str, settings: VectorSettings, layers: Sequence[int] = ()) -> None:
         """The hidden states of `layers` are put side by side. By default, the last layer's are taken."""
-        self._stored, self._device, self.settings = stored, named_device(device), settings
+        self._stored, self.device, self.settings = stored, named_device(device), settings
         self.encoder = CasingEncoder(stored.tokenizer, stored.config, settings.max_length, settings.lower_case)
         if settings.unsupported:
-            self._model = _sentence_transformer(stored, self._device, settings.max_length)
-            self.width: int = self._model.encode([""], show_progress_bar=False).shape[1]
+            self._model = _sentence_transformer(stored, self.device, settings.max_length)
+            self._whole_width: int = self._model.encode([""], show_progress_bar=False).shape[1]
         else:
-            self._model = stored.load("AutoModel").to(self._device).eval()
+            self._model = stored.load("AutoModel").to(self.device).eval()
             self._layers = list(layers) or [stored.config.num_hidden_layers]
             self._architecture = architecture_of(self._model.config)
-            self.width = len(range(len(self._layers) * stored.config.hidden_size)[: settings.truncate_dim])
+            self._whole_width = len(range(len(self._layers) * stored.config.hidden_size)[: settings.truncate_dim])
+        self.width = settings.dimensions or self._whole_width
+        if self.width > self._whole_width:
+            raise UsageError(
+                f"--dimensions {self.width} is more than {stored.what} has; give {self._whole_width} or less"
+            )
 
     def __call__(self, items: Sequence[Item], role: Role = None) -> np.ndarray:
         """Return each item's vector, with the prompt of its role."""
-        prompt = self.settings.prompt(role)
-        examples = self.encoder.encode([replace(item, texts=(prompt + item.texts[0],)) for item in items])
+        prompt, examples = self.settings.prompt(role), self.examples(items, role)
         if not self.settings.unsupported:
             return self.vectors(examples)
         texts = [shortened_input(self._stored.tokenizer, item.texts, self.settings.max_length)[0] for item in items]
-        return self._checked(self._model.encode(texts, prompt=prompt, task=role, show_progress_bar=False))
+        return self._finished(self._model.encode(texts, prompt=prompt, task=role, show_progress_bar=False))
+
+    def examples(self, items: Sequence[Item], role: Role = None) -> Examples:
+        prompt = self.settings.prompt(role)
+        return self.encoder.encode([replace(item, texts=(prompt + item.texts[0],)) for item in items])
 
     @torch.no_grad()
     def vectors(self, examples: Examples) -> np.ndarray:
         """Return a row for each sequence, or under the pooling `none` for each token."""
         settings = self.settings
         counts = examples.lengths if settings.pooling == "none" else examples.counts
-        found, starts = np.empty((counts.sum(), self.width), "<f4"), starts_of(counts)
-        for group in examples.groups(tokens_at_once(self._device)):
+        found, starts = np.empty((counts.sum(), self._whole_width), "<f4"), starts_of(counts)
+        for group in examples.groups(tokens_at_once(self.device)):
             batch = examples.batch(group)
-            packed = _Recording(replace(batch, predicted=np.arange(len(batch.ids))), self._device, self._layers)
+            packed = _Recording(replace(batch, predicted=np.arange(len(batch.ids))), self.device, self._layers)
             states = self._states(packed)
             if settings.pooling != "none":
                 states = POOLINGS[settings.pooling](packed, states)
             if settings.normalize:
                 states = F.normalize(states)
-            found[ranges(starts[group], counts[group])] = states[:, : self.width].cpu().numpy()
-        return self._checked(found)
+            found[ranges(starts[group], counts[group])] = states[:, : self._whole_width].cpu().numpy()
+        return self._finished(found)
 
     def _states(self, packed: _Recording) -> Tensor:
         """Return every token's hidden states, with the chosen layers side by side."""
@@ -91,9 +99,13 @@ class SentenceEncoder:
         states: list[Any] = [*packed.states, last]
         return torch.cat([states[number] for number in self._layers], 1)
 
-    def _checked(self, vectors: np.ndarray) -> np.ndarray:
+    def _finished(self, vectors: np.ndarray) -> np.ndarray:
+        """Unit vectors that are cut to fewer dimensions are made unit vectors again."""
         if not np.isfinite(vectors).all():
             raise RunFailed(f"{self._stored.what} gives vectors that are not numbers; check its weights")
+        if self.settings.dimensions:
+            vectors = vectors[:, : self.width]
+            vectors = unit_vectors(vectors) if self.settings.normalize else vectors
         return np.ascontiguousarray(vectors, "<f4")
 
 

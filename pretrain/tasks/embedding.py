@@ -21,18 +21,14 @@ from pretrain.checkpoint.trainer_state import TrainerState
 from pretrain.config.batch import BatchPlan
 from pretrain.config.finetune_flags import FinetuneFlags, LabelledFlags
 from pretrain.config.flags import Flags, ModelOverrides
-from pretrain.data.labelled.contrastive import (
-    ANCHOR,
-    NEGATIVE,
-    POSITIVE,
-    ContrastiveEncoder,
-    ContrastiveExamples,
-    CountingLoader,
-)
+from pretrain.config.paths import cache_folder
+from pretrain.data.labelled.contrastive import ANCHOR, ContrastiveEncoder, ContrastiveExamples, CountingLoader
 from pretrain.data.labelled.dataset import read_labelled
 from pretrain.data.labelled.examples import TextEncoder
 from pretrain.data.labelled.items import Item, LabelledData
+from pretrain.data.labelled.pair_cache import cached_rows
 from pretrain.data.labelled.pairs import PairReader
+from pretrain.data.labelled.teacher_scores import are_cosines
 from pretrain.data.reading.text_column import listed_columns
 from pretrain.distributed.context import DistContext
 from pretrain.errors import UsageError
@@ -43,31 +39,14 @@ from pretrain.model.loading import hf_models
 from pretrain.model.loading.model_init import ModelSpec
 from pretrain.model.loading.pretrained import StoredModel
 from pretrain.model.loading.vector_settings import VectorSettings, vector_settings, write_vector_settings
+from pretrain.model.losses.contrastive import ContrastiveLoss, similarities
 from pretrain.tasks.base import EvalResult
-from pretrain.tasks.base.finetuning import VALIDATION_TOKENS, Finetuning, LogitsOf, own_groups
+from pretrain.tasks.base.finetuning import NO_LABELS, VALIDATION_TOKENS, Finetuning, LogitsOf, own_groups
 from pretrain.tasks.base.gradient_cache import cached_losses
 from pretrain.tasks.base.scores import rounded
 
 _RANKED_TOGETHER = 1024  # validation examples, whatever the batch size
-# A config can't be without labels. These are the ones that transformers assumes, and doesn't save.
-_NO_LABELS = ["LABEL_0", "LABEL_1"]
 _KEPT = ("pooling", "lower_case", "prompts", "default_prompt_name", "truncate_dim")  # of the starting model
-
-
-def similarities(vectors: Tensor, targets: Tensor) -> Tensor:
-    """Return each anchor's cosine with each positive, and then with each hard negative. Its own is on the diagonal.
-
-    A copy of the anchor, or of a positive that it or a copy of it has, is no negative, and gets minus infinity.
-    """
-    roles, texts = targets.T
-    anchors, positives, negatives = ((roles == role).nonzero()[:, 0] for role in (ANCHOR, POSITIVE, NEGATIVE))
-    candidates = torch.cat([positives, negatives])
-    rows, columns = (texts[indices].unique(return_inverse=True)[1] for indices in (anchors, candidates))
-    is_match = torch.zeros(len(rows), len(columns), dtype=torch.bool, device=vectors.device)
-    is_match[rows, columns[: len(rows)]] = True
-    is_left_out = is_match[rows][:, columns] | (texts[anchors, None] == texts[candidates])
-    is_left_out.diagonal().fill_(False)
-    return (vectors[anchors] @ vectors[candidates].T).masked_fill(is_left_out, -math.inf)
 
 
 def _settings_of(config: Any) -> VectorSettings:
@@ -102,19 +81,22 @@ class Embedding(Finetuning):
     _validation: ContrastiveExamples
 
     def __init__(self, flags: FinetuneFlags, spec: ModelSpec, data: LabelledData) -> None:
-        self._temperature = flags.contrastive_temperature
+        self._loss, self._streamed_identity = _loss_of(flags, spec.config, data), ""
         super().__init__(flags, spec, data)
+        self.data_identity = self._streamed_identity or self.data_identity
         _require_negative(self._training, self._data.training, "train")
         _require_negative(self._validation, self._data.validation, "validate")
 
     @classmethod
     def read(cls, flags: LabelledFlags, is_version_1: bool = False) -> LabelledData:
-        return replace(read_labelled(PairReader.for_finetuning(flags)), labels=_NO_LABELS)
+        return replace(read_labelled(PairReader.for_finetuning(flags)), labels=NO_LABELS)
 
     @classmethod
     def check_model(cls, stored: StoredModel, flags: FinetuneFlags, overrides: ModelOverrides) -> None:
         stored.require_language_model()
-        if unsupported := vector_settings(stored, overrides.max_seq_length).unsupported:
+        settings = vector_settings(stored, overrides.max_seq_length).with_prompts(flags)
+        _widths(flags, settings.truncate_dim or stored.config.hidden_size)
+        if unsupported := settings.unsupported:
             raise UsageError(
                 f"{stored.what} has {unsupported}, which isn't trained here; train it with sentence-transformers, or "
                 "remove modules.json from a copy to train the mean of its tokens"
@@ -136,7 +118,7 @@ class Embedding(Finetuning):
     def new_spec(
         cls, stored: StoredModel, flags: FinetuneFlags, overrides: ModelOverrides, data: LabelledData
     ) -> ModelSpec:
-        stated = vector_settings(stored, overrides.max_seq_length)
+        stated = vector_settings(stored, overrides.max_seq_length).with_prompts(flags)
         spec = super().new_spec(stored, flags, replace(overrides, max_seq_length=stated.max_length), data)
         kept = {name: getattr(stated, name) for name in _KEPT}
         getattr(spec.config, layout.INPUTS).update(kept, text_columns=list(data.text_columns[:1]))
@@ -145,7 +127,12 @@ class Embedding(Finetuning):
     def training_examples(self, encoder: TextEncoder, items: Sequence[Item]) -> ContrastiveExamples:
         """Only these are cropped by the run's seed, so that all runs are validated on the same crops."""
         assert isinstance(encoder, ContrastiveEncoder)
-        return encoder.encode(items, seed=self._seed)
+        if not self._data.later_rows:
+            return encoder.encode(items, seed=self._seed)
+        rows, self._data, self._streamed_identity = cached_rows(
+            self._data, encoder, cache_folder(self._flags.cache_dir)
+        )
+        return encoder.examples(rows, self._seed)
 
     def targets(self, items: Sequence[Item]) -> np.ndarray:
         """An anchor's target is its own positive, so none is stored."""
@@ -153,16 +140,16 @@ class Embedding(Finetuning):
 
     def loss_of_guessing(self) -> float:
         """This is an upper bound, for a batch of all the examples."""
-        return math.log(sum(len(row[1:] or row) for row in self._training.rows))
-
-    @staticmethod
-    def loss(logits: Tensor, targets: Tensor, temperature: float = FinetuneFlags.contrastive_temperature) -> Tensor:
-        """Sum the loss over the anchors, given the unit vectors of a `ContrastiveBatch` or of several."""
-        return -F.log_softmax(similarities(logits, targets) / temperature, 1).diagonal().sum()
+        examples, loss = self._training, self._loss
+        chance = math.log(examples.rows.row_offsets[-1] - sum(examples.kinds[1:]))
+        if loss.distillation != "margin_mse":
+            return chance
+        margins = (np.ptp(item.values) * loss.teacher_scale for item in self._data.training if item.values)
+        return chance + float(max(margins, default=0) + 0.5 / loss.temperature) ** 2
 
     def build_model(self) -> BiEncoder:
         model = hf_models.empty_model(self.spec.config, self.auto_class)
-        return BiEncoder(model, partial(self.loss, temperature=self._temperature))
+        return BiEncoder(model, self._loss)
 
     def init_weights(self) -> Iterable[tuple[str, Tensor]]:
         torch.manual_seed(self._seed)
@@ -176,22 +163,21 @@ class Embedding(Finetuning):
         return CountingLoader(self._training.lengths, self._seed, plan, rank)
 
     def accept(self, flags: Flags, plan: BatchPlan) -> None:
-        if plan.per_step < 2 and any(len(row) < 3 for row in self._training.rows):
+        if plan.per_step < 2 and any(self._training.kinds[:2]):
             raise UsageError(
                 "A global batch of one example holds no negative, so there is nothing to learn; raise --batch_size "
                 "or --gradient_accumulation_steps, best to a product of 32 or more"
             )
 
     def step_losses(self, forward: Callable[..., Tensor], batches: list[Any], ctx: DistContext) -> Iterator[Tensor]:
-        loss = partial(self.loss, temperature=self._temperature)
-        return cached_losses(partial(forward, predict=True), batches, loss, ctx)
+        return cached_losses(partial(forward, predict=True), batches, self._loss, ctx)
 
     def describe_data(self, plan: BatchPlan, steps: int | None) -> str:
-        sizes = np.bincount([min(len(row), 3) for row in self._training.rows], minlength=4)[1:]
+        sizes, scores = self._training.kinds, ", with a teacher's scores" * bool(self._loss.distillation)
         nouns = ("documents to crop", "pairs", "pairs with hard negatives")
         counts = " and ".join(f"{count:,} {noun}" for count, noun in zip(sizes, nouns, strict=True) if count)
         return (
-            f"{counts}, in {listed_columns(self._data.text_columns)}; "
+            f"{counts}, in {listed_columns(self._data.text_columns)}{scores}; "
             f"{(steps or 0) / self.steps_for(1, plan):.3g} epoch(s); {len(self._validation):,} to validate on"
         )
 
@@ -204,7 +190,7 @@ class Embedding(Finetuning):
         cuts = [int(part[0]) for part in np.array_split(anchors, -(-len(anchors) // _RANKED_TOGETHER))[1:]]
         loss, ranks = 0.0, []
         for block in zip(vectors.tensor_split(cuts), targets.tensor_split(cuts), strict=True):
-            loss += float(self.loss(*block, self._temperature)) / len(anchors)
+            loss += float(self._loss(*block)) / len(anchors)
             cosines = similarities(*block)
             # Ties count against the model, and so do cosines that are not numbers.
             ranks.append((~(cosines < cosines.diagonal()[:, None])).sum(1).numpy())
@@ -229,6 +215,27 @@ class Embedding(Finetuning):
     ) -> None:
         super().export(folder, spec, weights, run, state)
         write_vector_settings(folder, _settings_of(spec.config), spec.config.hidden_size)
+
+
+def _loss_of(flags: FinetuneFlags, config: Any, data: LabelledData) -> ContrastiveLoss:
+    scored, temperature = [item for item in data.training if len(item.values) > 1], flags.contrastive_temperature
+    if flags.distillation != FinetuneFlags.distillation and not scored:
+        raise UsageError(
+            f"--distillation {flags.distillation} needs a teacher's scores, but {flags.dataset} has none; add them "
+            "with `pretrain mine --teacher`, or drop the flag"
+        )
+    widths = _widths(flags, _settings_of(config).truncate_dim or config.hidden_size)
+    scale = 1 / temperature if scored and are_cosines(scored) else 1.0
+    return ContrastiveLoss(temperature, widths, flags.distillation if scored else None, scale)
+
+
+def _widths(flags: FinetuneFlags, whole: int) -> tuple[int, ...]:
+    parts = [part.strip() for part in flags.matryoshka.split(",")] if flags.matryoshka else []
+    if not all(re.fullmatch("[0-9]{1,9}", part) and 2 <= int(part) <= whole for part in parts):
+        raise UsageError(
+            f"--matryoshka {flags.matryoshka} must list widths from 2 to the model's {whole}, with commas between them"
+        )
+    return tuple(sorted(set(map(int, parts)) - {whole}))
 
 
 def _require_negative(examples: ContrastiveExamples, items: Sequence[Item], use: str) -> None:

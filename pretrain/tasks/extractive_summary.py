@@ -16,13 +16,14 @@ from torch import Tensor
 from pretrain.config.finetune_flags import LabelledFlags
 from pretrain.data.labelled.items import Item, LabelledData
 from pretrain.data.labelled.summaries import joined
+from pretrain.data.stemming import words
 from pretrain.experiment.card import CardText
 from pretrain.model.heads.classifier import SpanClassifier
 from pretrain.tasks.base.prediction import LogitsPredictor
 from pretrain.tasks.base.scores import rounded
 from pretrain.tasks.summarization import Summarization
 from pretrain.tasks.summarization.examples import SentenceEncoder
-from pretrain.tasks.summarization.rouge import greedy_oracle, ngrams, words
+from pretrain.tasks.summarization.rouge import greedy_oracle, ngrams
 
 _EXAMPLE = """import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer
@@ -41,7 +42,7 @@ class ExtractingPredictor(LogitsPredictor):
     flags = ("summary_sentences",)
 
     def lines(self, items: Sequence[Item]) -> Iterator[dict[str, Any]]:
-        for item, chosen, scores in _extracts(items, self._logits(items), self._inputs["summary_sentences"]):
+        for item, chosen, scores in _extracts(items, self.logits(items), self._inputs["summary_sentences"]):
             summary = _summary(item, chosen)
             yield {"summary": summary, "sentences": item.texts, "chosen": chosen, "probabilities": scores}
 

@@ -44,6 +44,7 @@ class Feed:
     run: Path
 
     def __post_init__(self) -> None:
+        self.upcoming: Step
         self.position = self.loader.position  # after the last step that was trained
         self._prefetcher = BatchPrefetcher(self.loader, lambda x: self.model.copy_ahead(self.task.collate(x)))
         self._origin = time.perf_counter() - self.state.elapsed

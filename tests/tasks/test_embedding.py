@@ -22,12 +22,13 @@ from pretrain.data.rng import splitmix64
 from pretrain.experiment import layout
 from pretrain.model.heads.bi_encoder import BiEncoder
 from pretrain.model.loading.vector_settings import VectorSettings, write_vector_settings
-from pretrain.tasks.embedding import Embedding, similarities
+from pretrain.model.losses.contrastive import ContrastiveLoss, similarities
 from tests import forks, jobs
 from tests.case_runner import stopping_at
 from tests.tasks.conftest import FILLERS, TOPICS
 
 full = partial(pytest.param, marks=pytest.mark.full)
+INFO_NCE = ContrastiveLoss(0.05)
 WORDS = [word for words in TOPICS.values() for word in words]
 
 
@@ -86,7 +87,7 @@ def bi_encoder(folder, pooling="mean"):
     model = transformers.AutoModel.from_pretrained(folder)
     setattr(model.config, layout.INPUTS, {"pooling": pooling})
     encoder = ContrastiveEncoder(transformers.AutoTokenizer.from_pretrained(folder), model.config, 64)
-    return BiEncoder(model, Embedding.loss), encoder
+    return BiEncoder(model, INFO_NCE), encoder
 
 
 def items_of(rows):
@@ -155,7 +156,7 @@ def test_gradient_caching_replays_the_dropout(encoder, tmp_path):
     for number, batch in enumerate(batches, 1):
         torch.manual_seed(int(splitmix64(seed, 0, number)[0]))
         vectors.append(model.train()(batch, predict=True))
-    loss = Embedding.loss(torch.cat(vectors), torch.from_numpy(np.concatenate([x.targets for x in batches]))) / 12
+    loss = INFO_NCE(torch.cat(vectors), torch.from_numpy(np.concatenate([x.targets for x in batches]))) / 12
     loss.backward()
     (row,) = jobs.rows(result["run"])
     norm = torch.nn.utils.get_total_norm(gradients(model).values())

@@ -81,9 +81,16 @@ def test_chinese_is_split_and_scored():
     assert split_sentences(text) == ["今天天气很好。", "我们去了公园！", "你呢？"]
     assert joined(split_sentences(text)) == text
     assert rouge_scores(["我们去公园"], ["他们 去 公园了。"]) == pytest.approx(
-        {"rouge1": 8 / 11, "rouge2": 6 / 9, "rougeL": 8 / 11}
+        {"rouge1": 8 / 11, "rouge2": 6 / 9, "rougeL": 8 / 11, "rougeLsum": 8 / 11}
     )
     assert rouge_scores(["Привет, мир"], ["привет всем"])["rouge1"] == 0.5
+
+
+def test_rouge_lsum_matches_sentence_by_sentence():
+    first, second = "The cat sat on the mat.", "A dog barked at Dr. Smith."
+    expected = RougeScorer(ROUGES, use_stemmer=True).score(f"{first}\n{second}", f"{second}\n{first}")
+    found = rouge_scores([f"{first} {second}"], [f"{second} {first}"])
+    assert found == {name: expected[name].fmeasure for name in ROUGES} and found["rougeL"] < found["rougeLsum"] == 1
 
 
 def test_english_gets_the_librarys_own_scores():

@@ -31,7 +31,7 @@ def _hash(text: str) -> int:
 
 def index_of(sources: Iterable[Source]) -> dict[str, np.ndarray]:
     """Hash the runs of words to look for, and their beginnings, by which most places are passed over quickly."""
-    runs, beginnings = set(), set()
+    runs, beginnings = set[int](), set[int]()
     for words in (bare_words(text) for source in sources for text in _texts_of(source)):
         starts = range(max(1, len(words) - _LONGEST + 1)) if words else ()
         runs.update(_hash(" ".join(words[start : start + _LONGEST])) for start in starts)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from decimal import Decimal
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -91,27 +92,27 @@ class BeirFolder:
 def beir_pairs(flags: LabelledFlags) -> tuple[list[Source], list[Source]] | None:
     """If the flags name a BEIR folder, open the sources to train and to validate on. Test queries stay unseen."""
     names, held_names = (split_sources(x) if x else [] for x in (flags.dataset, flags.validation_dataset))
-    if not any(map(_is_beir, names + held_names)):
+    if not any(map(is_beir, names + held_names)):
         return None
-    options, training, held = read_options(flags), [], []
-    for name in filter(_is_beir, names):
+    options, training, held = read_options(flags), list[Source](), list[Source]()
+    for name in filter(is_beir, names):
         by_split = {"train": Path(name)} if _is_qrels(Path(name)) else _qrels_by_split(Path(name, "qrels"))
         if "train" not in by_split:
             raise UsageError(
                 f"{name} has no qrels/train.tsv, and other judgements are for scoring; to learn from crops of its "
                 f"documents, give --dataset {_file_named(Path(name), 'corpus')}"
             )
-        training.append(_pairs_source(by_split["train"], options))
-        held += [_pairs_source(by_split["dev"], options)] if "dev" in by_split and not held_names else []
-    if others := [name for name in names if not _is_beir(name)]:
+        training.append(JudgedPairs(by_split["train"], options))
+        held += [JudgedPairs(by_split["dev"], options)] if "dev" in by_split and not held_names else []
+    if others := [name for name in names if not is_beir(name)]:
         corpora = open_corpora(replace(flags, dataset=",".join(others)))
         training += [corpus.train for corpus in corpora]
         held += [corpus.validation for corpus in corpora if corpus.validation and not held_names]
     for name in held_names:
-        if not _is_beir(name):
+        if not is_beir(name):
             held += open_validation_sources(name, flags)
         else:
-            held.append(_pairs_source(_qrels_by_split(Path(name, "qrels")).get("dev", Path(name)), options))
+            held.append(JudgedPairs(_qrels_by_split(Path(name, "qrels")).get("dev", Path(name)), options))
     return training, held
 
 
@@ -125,19 +126,35 @@ def refuse_loose_beir_files(sources: Iterable[Source]) -> None:
             )
 
 
+def corpus_file(name: str) -> Path:
+    """Find the corpus of a BEIR folder, which may be named by one of its qrels."""
+    return _file_named(Path(name).parents[1] if _is_qrels(Path(name)) else Path(name), "corpus")
+
+
 def _is_qrels(path: Path) -> bool:
     return path.is_file() and path.parent.name == "qrels"
 
 
-def _is_beir(name: str) -> bool:
+def is_beir(name: str) -> bool:
     return _is_qrels(Path(name)) or (Path(name, "qrels").is_dir() and any(Path(name).glob("corpus.*")))
 
 
-def _pairs_source(path: Path, options: ReadOptions) -> Source:
-    def open_shard(_: object) -> nullcontext[Table]:
-        return nullcontext(table_of(enumerate(BeirFolder(path, options).pairs(), 1), _PAIR_COLUMNS, unit="pair"))
+class JudgedPairs(Source):
+    """Its rows are the judgements of a BEIR folder, with their texts."""
 
-    return Source(str(path), options, [Shard(str(path), open_shard)], None, None)
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self._path = path
+        super().__init__(str(path), options, [Shard(str(path), self._open)], None, None)
+
+    @cached_property
+    def folder(self) -> BeirFolder:
+        return BeirFolder(self._path, self._options)
+
+    def _open(self, _: object) -> nullcontext[Table]:
+        return nullcontext(table_of(enumerate(self.folder.pairs(), 1), _PAIR_COLUMNS, unit="pair"))
+
+    def _identify(self, cache_dir: Path | None) -> Any:
+        return self.folder.identity
 
 
 def _source(path: Path, options: ReadOptions) -> FileSource:

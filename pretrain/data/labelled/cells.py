@@ -14,6 +14,7 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ELEMENT = re.compile(rf"{_QUOTED}|[-+]?\d+(?:\.\d*)?|(?i:true|false)")
 # NumPy puts no commas between the elements, and Python would read its strings as one.
 _FLAT_LIST = re.compile(rf"[\[({{]\s*(?:(?>{_ELEMENT.pattern})[\s,]*+)*+[\])}}]")
+_ARRAY = re.compile(r"\barray(?=\(\[)|(?<=\]),\s*dtype=(?:\w+|'[^']+')(?=\))")
 _TRUTH = dict.fromkeys(("1", "1.0", "1,0", "true", "yes"), True)
 _TRUTH |= dict.fromkeys(("0", "0.0", "0,0", "false", "no"), False)
 # Python, pandas, R, SQL, spreadsheets and SNLI write these for a missing value. `none` and `NONE` are common classes.
@@ -41,6 +42,11 @@ def written_value(text: str) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
             return parse(text)
     return None
+
+
+def without_arrays(text: str) -> str:
+    """Make lists of the arrays within a cell, which pandas writes as NumPy prints them."""
+    return _ARRAY.sub("", text)
 
 
 def is_missing(text: str) -> bool:

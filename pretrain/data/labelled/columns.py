@@ -71,6 +71,7 @@ class ColumnRequest:
     label_column: str | None = None
     trained_on: tuple[str, ...] = ()  # the text columns of the training data, which are tried first
     ignore_columns: tuple[str, ...] | None = None  # None where the command has no such flag
+    choice_columns: str | None = None  # those of a multiple-choice model's training data, which are tried first
 
 
 class ColumnReader:

@@ -1,37 +1,67 @@
 """A labelled data set is read, checked, and split into training and validation items."""
 
 import difflib
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from loguru import logger
 
 from pretrain import files
-from pretrain.data.labelled.items import Item, ItemReader, LabelledData, refuse_total, tallies
+from pretrain.data.labelled.items import Item, ItemReader, LabelledData, Tally, refuse_total, tallies
 from pretrain.data.reading import Source
 from pretrain.data.reading.formats.table import folded
 from pretrain.errors import UsageError
 
 _RARE, _FEW = 0.1, 3  # as a share of the rows, and as a count
+_ROWS_A_BLOCK = 10_000
+
+
+@dataclass
+class LaterRows:
+    """These training rows follow those in memory. They are read and checked a block at a time."""
+
+    reader: ItemReader
+    sources: list[Source]
+    first: int
+    labels: dict[str, Tally]  # of all rows so far
+    is_held_out: bool = False  # the validation rows were taken from those in memory
+    skipped: int = 0
+
+    def blocks(self) -> Iterator[list[Item]]:
+        reader = self.reader
+        items = islice(reader.items(self.sources), self.first, None)
+        while block := list(islice(items, _ROWS_A_BLOCK)):
+            for label, tally in tallies(item for item in block if any(item.texts)).items():
+                self.labels.setdefault(label, Tally(tally.place)).count += tally.count
+            reader.review_all_labels(self.labels)
+            reader.skipped = [item.place for item in block if reader.is_skipped(item)]
+            kept = [item for item in block if any(item.texts) and not reader.is_skipped(item)]
+            yield reader.checked_block(kept, self.labels)
+            self.skipped += len(set(reader.skipped))
+        _check_flags(reader, self.labels)
 
 
 def identity_of(items: Iterable[Item]) -> str:
-    return files.digest([(item.texts, item.labels) for item in items])
+    return files.digest([(item.texts, item.labels, *item.values) for item in items])
 
 
 def read_labelled(reader: ItemReader) -> LabelledData:
     """Read and check the data of a reader's flags, and hold some out if there is none to validate on."""
-    data = read_splits(reader)
+    data = read_splits(reader, reader.rows_in_memory if reader.is_strict else None)
     if data.validation:
         return data
+    if data.later_rows:
+        data.later_rows.is_held_out = True
     training, validation = reader.hold_out(data.training)
     return replace(data, training=training, validation=validation)
 
 
-def read_splits(reader: ItemReader) -> LabelledData:
-    """Read and check the data. Nothing is held out yet."""
+def read_splits(reader: ItemReader, most: int | None = None) -> LabelledData:
+    """Read and check the data, or its `most` first training rows. Nothing is held out yet."""
     sources = reader.open_splits()
-    splits = [list(reader.items(own)) if own else [] for own in sources]
+    first = list(islice(reader.items(sources[0]), most and most + 1))
+    splits = [first[:most], list(reader.items(sources[1])) if sources[1] else []]
     every = [item for items in splits for item in items]
     labels = tallies(item for item in every if any(item.texts))
     reader.review_all_labels(labels)
@@ -39,10 +69,11 @@ def read_splits(reader: ItemReader) -> LabelledData:
     if skipped := [item.place for item in every if reader.is_skipped(item)]:
         reader.skipped += skipped
         logger.info(f"Skipped {len(set(skipped)):,} row(s) by their label; the first is {skipped[0]}")
-    if reader.is_strict:
+    later = LaterRows(reader, sources[0], most, labels) if most and len(first) > most else None
+    if reader.is_strict and not later:
         _check_flags(reader, labels)
     data = reader.checked(LabelledData(training, validation, [], reader.request.trained_on, 0))
-    return replace(data, skipped=len(set(reader.skipped)))
+    return replace(data, skipped=len(set(reader.skipped)), later_rows=later)
 
 
 def _kept(reader: ItemReader, items: list[Item], sources: Sequence[Source]) -> list[Item]:

@@ -15,7 +15,7 @@ from pretrain.data.rng import permute, splitmix64
 from pretrain.data.sampler import balance_by_length
 from pretrain.data.tokenization import Vocabulary, shortened, shortened_input
 
-_TEXTS_AT_ONCE = 512
+_TEXTS_AT_ONCE, _SHUFFLED_AT_ONCE = 512, 4096
 
 
 class Examples:
@@ -32,6 +32,10 @@ class Examples:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    @property
+    def num_targets(self) -> int:
+        return len(self.targets)
+
     def target_indices(self, indices: np.ndarray) -> np.ndarray:
         """Return the indices of these sequences' targets."""
         return ranges(self._first_predicted[indices], self.counts[indices])
@@ -42,6 +46,9 @@ class Examples:
         predicted = np.repeat(starts_of(lengths), self.counts[indices]) + self._places[answers]
         types = self._types[tokens] if len(self._types) else None
         return Batch(self._ids[tokens], lengths, predicted, self.targets[answers], types)
+
+    def longest(self, count: int) -> np.ndarray:
+        return np.argsort(self.lengths)[-count:]
 
     def groups(self, tokens: int) -> list[np.ndarray]:
         """Sort the sequences by length, and group them into batches of about this many tokens."""
@@ -62,7 +69,7 @@ class TextEncoder:
         self._has_types = takes_types and "token_type_ids" in tokenizer.model_input_names
         self._stand_in = [tokenizer.unk_token_id or 0]
         self.truncated = 0
-        self._first_truncated = ""
+        self.first_truncated = ""
 
     def truncation_counts(self) -> dict[str, int]:
         return {"truncated": self.truncated}
@@ -71,7 +78,7 @@ class TextEncoder:
         if self.truncated:
             logger.warning(
                 f"{self.truncated:,} text(s) are truncated to --max_seq_length {self._max_length}; the first is "
-                f"{self._first_truncated}"
+                f"{self.first_truncated}"
             )
 
     def encode(self, items: Sequence[Item], targets: np.ndarray | None = None) -> Examples:
@@ -87,7 +94,7 @@ class TextEncoder:
             encoded = self._tokenised(part, self._max_length + 1)
             if long := [number for number, (ids, _) in enumerate(encoded) if len(ids) > self._max_length]:
                 self.truncated += len(long)
-                self._first_truncated = self._first_truncated or part[long[0]].place
+                self.first_truncated = self.first_truncated or part[long[0]].place
                 for number, cut in zip(long, self._tokenised([part[n] for n in long], self._max_length), strict=True):
                     encoded[number] = cut
             sequences += [ids or self._stand_in for ids, _ in encoded]
@@ -158,9 +165,10 @@ class EpochLoader:
     def __iter__(self) -> Iterator[list[Any]]:
         count, plan = len(self._lengths), self._plan
         epoch, offset = divmod(self.position, count)
-        order = permute(np.arange(count), count, splitmix64(self._seed, epoch))
-        for first in range(offset, count, plan.per_step):
-            indices = order[first : first + plan.per_step]
-            self.position += len(indices)
-            groups = balance_by_length(self._lengths[indices], plan.micro_batches, same_counts=True)
-            yield [indices[group] for group in groups[self._rank :: plan.ranks]]
+        block = plan.per_step * -(-_SHUFFLED_AT_ONCE // plan.per_step)
+        for start in range(offset, count, block):
+            order = permute(np.arange(start, min(start + block, count)), count, splitmix64(self._seed, epoch))
+            for indices in np.split(order, range(plan.per_step, len(order), plan.per_step)):
+                self.position += len(indices)
+                groups = balance_by_length(self._lengths[indices], plan.micro_batches, same_counts=True)
+                yield [indices[group] for group in groups[self._rank :: plan.ranks]]

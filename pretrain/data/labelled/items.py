@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pretrain.config.finetune_flags import LabelledFlags
 from pretrain.data.labelled.cells import is_missing, is_number, number, written_list
@@ -19,6 +19,9 @@ from pretrain.data.reading.formats.table import BadRecord, as_cell, folded, is_n
 from pretrain.data.sources import open_corpora, open_validation_sources
 from pretrain.errors import UsageError
 
+if TYPE_CHECKING:
+    from pretrain.data.labelled.dataset import LaterRows
+
 KEEP_ALL = "none"  # as --ignore_label
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|average|avg|mean|median|count|summe|gesamt|somme|合计|合計)\W*")
 
@@ -29,7 +32,8 @@ class Item:
     texts: tuple[str, ...]  # a text, a pair, or a sentence's words
     labels: tuple[str, ...] = ()  # the row's, or one for each word
     label_places: tuple[str, ...] = ()  # where each word has a line of its own
-    raw_text: str | None = None  # what the words were split from, exactly as the file has it
+    raw_text: str | None = None  # what the words were split from, or a context, exactly as the file has it
+    values: tuple[float, ...] = ()  # a score for each text after the first, or where the answer is
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class LabelledData:
     labels: list[str]
     text_columns: tuple[str, ...]
     skipped: int  # rows without a label, or with that of --ignore_label
+    later_rows: "LaterRows | None" = None  # the training rows that are not in memory
 
 
 @dataclass
@@ -54,6 +59,7 @@ class ItemReader:
     label_noun = "label"
     is_stratified: ClassVar[bool] = False  # in its held-out share
     has_pairs: ClassVar[bool] = True  # an item with two texts is a pair, and not two words or sentences
+    rows_in_memory: ClassVar[int | None] = None  # if set, the training rows after these are streamed
 
     def __init__(
         self,
@@ -122,6 +128,10 @@ class ItemReader:
     def checked(self, data: LabelledData) -> LabelledData:
         """Check the items as a whole, and give them the labels that the task learns."""
         return data
+
+    def checked_block(self, items: list[Item], labels: dict[str, Tally]) -> list[Item]:
+        """Do as `checked` does for a block of streamed rows, given the labels of all rows so far."""
+        return items
 
     def hold_out(self, items: list[Item]) -> tuple[list[Item], list[Item]]:
         def texts_of(item: Item) -> tuple[str, ...]:

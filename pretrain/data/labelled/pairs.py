@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from loguru import logger
 
@@ -13,10 +13,11 @@ from pretrain.data.labelled.beir import beir_pairs, refuse_loose_beir_files
 from pretrain.data.labelled.cells import truth_value, whole_number
 from pretrain.data.labelled.column_kinds import CLASS_NAME, SCORE_NAME, Kind
 from pretrain.data.labelled.columns import MORE_PAIRS, PAIRS, ColumnReader, UsualColumns
-from pretrain.data.labelled.held_out import hold_out
+from pretrain.data.labelled.held_out import hold_out, text_key
 from pretrain.data.labelled.items import Item, ItemReader, LabelledData, Tally, joined_texts, tallies
 from pretrain.data.labelled.negatives import with_judged_negatives, without_negatives
 from pretrain.data.labelled.passages import anchor_of, holds_ids, passages_of, positional_texts
+from pretrain.data.labelled.teacher_scores import Shape, TeacherScores
 from pretrain.data.reading import Row, Source
 from pretrain.data.reading.formats.table import folded
 from pretrain.data.reading.text_column import listed_columns
@@ -24,7 +25,7 @@ from pretrain.errors import UsageError
 
 _QUERIES = ("anchor", "query", "question")
 _POSITIVES = ("positive", "pos", "positives")
-_ANSWERS = ("passage", "document", "answer", "context", "text")
+_ANSWERS = ("passage", "document", "answer", "context", "text", "passages", "documents", "docs")
 _PAIRS = (*PAIRS, ("sent0", "sent1"))
 _NEGATIVE = re.compile(r"(hard )?neg(atives?)?( ?\d+)?")
 # Tevatron and DPR name their columns so.
@@ -44,7 +45,9 @@ class PairReader(ItemReader):
         label_name=re.compile(f"{CLASS_NAME.pattern}|{SCORE_NAME.pattern}"),
         label_kinds=(Kind.NAME, Kind.BINARY, Kind.WHOLE, Kind.FRACTION),
     )
+    rows_in_memory: ClassVar[int | None] = 20_000
     _texts: list[str]  # the columns, in the file being read
+    _scores: TeacherScores | None = None
     _is_graded = _is_judged = False
 
     @classmethod
@@ -66,7 +69,8 @@ class PairReader(ItemReader):
     def record(self, item: Item) -> dict[str, Any]:
         if len(item.texts) == 1:
             return {"text": item.texts[0]}
-        return {"anchor": item.texts[0], "positive": item.texts[1], "negatives": list(item.texts[2:])}
+        texts = {"anchor": item.texts[0], "positive": item.texts[1], "negatives": list(item.texts[2:])}
+        return texts | ({"scores": list(item.values)} if item.values else {})
 
     def review_all_labels(self, labels: dict[str, Tally]) -> None:
         """Labels judge the pairs if they say yes or no, or are grades of relevance."""
@@ -87,7 +91,13 @@ class PairReader(ItemReader):
 
     def checked(self, data: LabelledData) -> LabelledData:
         """The items keep no labels."""
-        training, validation = (self._matches(items) for items in (data.training, data.validation))
+        training, validation = (self._matches(items, tallies(items)) for items in (data.training, data.validation))
+        for items, matches in ((data.training, training), (data.validation, validation)):
+            if items and not matches:
+                raise UsageError(
+                    f"{items[0].place}: no pair is judged to match, of the {len(items):,} from here on; give data "
+                    "that has some with a 1, with each anchor's pairs together"
+                )
         ratios = [len(item.texts[0]) / len(item.texts[1]) for item in training if len(item.texts) > 1]
         if len(columns := data.text_columns) > 1 and (ratio := median(ratios or [0])) >= _SWAPPED_RATIO:
             logger.warning(
@@ -96,6 +106,9 @@ class PairReader(ItemReader):
                 "--text_pair_column"
             )
         return replace(data, training=training, validation=validation)
+
+    def checked_block(self, items: list[Item], labels: dict[str, Tally]) -> list[Item]:
+        return self._matches(items, {label: tally for label, tally in labels.items() if not self.is_ignored(label)})
 
     def hold_out(self, items: list[Item]) -> tuple[list[Item], list[Item]]:
         """Copies of a row count once, so that the rows held out are one another's negatives."""
@@ -114,8 +127,8 @@ class PairReader(ItemReader):
         texts = {item.texts for item in kept}
         training = [item for item in items if item.texts in texts]
         if self.is_strict:  # a negative gives way, since it may be any other row's passage
-            training = without_negatives(training, (text for item in held for text in item.texts[:2]))
-            held = without_negatives(held, (text for item in training for text in item.texts))
+            training = without_negatives(training, {text_key(text) for item in held for text in item.texts[:2]})
+            held = without_negatives(held, {text_key(text) for item in training for text in item.texts})
         return training, held
 
     def _reading_options(self) -> dict[str, Any]:
@@ -133,7 +146,10 @@ class PairReader(ItemReader):
             raise UsageError(f"{columns.file}: --negative_column needs a pair; name its positive by --text_pair_column")
         else:
             texts.append(self._document_column(columns))
-        if request.label_column:
+        self._scores = self._teacher_scores(columns) if self.is_strict and len(texts) > 1 else None
+        if self._scores:
+            labels = self._scores.columns
+        elif request.label_column:
             labels = [columns.require(request.label_column, "--label_column")]
         else:
             usual = (*_LABELS, *_JUDGEMENTS * self.is_strict)
@@ -146,7 +162,12 @@ class PairReader(ItemReader):
         self._remember(columns, texts, labels)
         if len(texts) > 1 and _PASSAGES.fullmatch(folded(texts[1])):
             columns.leave_out(["answers"])  # DPR's are spans of its passages
+        if texts[:3] == ["query", "pos", "neg"]:
+            columns.leave_out(["prompt", "type"])  # FlagEmbedding's are for its language models
         return texts + ["title"] * self._has_title + labels
+
+    def _teacher_scores(self, columns: ColumnReader) -> TeacherScores | None:
+        return TeacherScores.find(columns, self._texts)
 
     def _pair_columns(self, columns: ColumnReader) -> list[str]:
         """Return the anchor's column and the positive's, or none if the file has no pairs."""
@@ -206,21 +227,31 @@ class PairReader(ItemReader):
         return "text"
 
     def _items_of_file(self, rows: Iterable[Row]) -> Iterator[Item]:
-        count, blank, without_negative, without_positive = len(self._texts), [], [], []
-        is_table = not self._columns.source.is_plain_text
+        items, scores = self._items_of_rows(rows), self._scores
+        return scores.merged(items, self.skipped) if scores and scores.shape is Shape.PAIR else items
+
+    def _items_of_rows(self, rows: Iterable[Row]) -> Iterator[Item]:
+        count, scores, is_table = len(self._texts), self._scores, not self._columns.source.is_plain_text
+        notes: dict[str, Tally] = {}
+
+        def note(what: str, row: Row) -> None:
+            notes.setdefault(what, Tally(row.place)).count += 1
+
         for row in rows:
-            labels = tuple(self._named(label) or label for label in joined_texts(row.cells[count + self._has_title :]))
-            first = anchor_of(row)
+            cells = () if scores else joined_texts(row.cells[count + self._has_title :])
+            labels, first = tuple(self._named(label) or label for label in cells), anchor_of(row)
             others = [passages_of(row, column, self.is_strict) for column in range(1, count)]
             if self.is_skipped(item := Item(row.place, (first,), labels)):
                 yield item
             elif not (first.strip() or any(others)):
-                blank += [row.place] * is_table
+                if is_table:
+                    note("are skipped, being without text", row)
             elif not others:
                 title = joined_texts(row.cells[1:2]) * self._has_title
                 yield Item(row.place, (" ".join(filter(None, (*title, first))),))
             elif first.strip() and row.originals[1] == [] and _PASSAGES.fullmatch(folded(self._texts[1])):
-                without_positive.append(row.place)  # DPR's files have many
+                note("are skipped, being without a positive", row)  # DPR's files have many
+                self.skipped.append(row.place)
             elif not (first.strip() and others[0]):
                 empty = self._texts[bool(first.strip())]
                 raise UsageError(f"{row.place}: the text in {empty!r} is empty; fill it in, or remove the row")
@@ -228,20 +259,17 @@ class PairReader(ItemReader):
                 raise UsageError(f"{row.place}: the pair has no label, as others have; give it one, or remove it")
             else:
                 negatives = [text for texts in others[1:] for text in texts]
-                without_negative += [row.place] * (count > 2 and not negatives)
-                yield from (Item(row.place, (first, positive, *negatives), labels) for positive in others[0])
-        self.skipped += without_positive
-        notes = {
-            "are skipped, being without text": blank,
-            "are skipped, being without a positive": without_positive,
-            "have no negative, and count as pairs": without_negative,
-        }
-        for note, places in ((note, places) for note, places in notes.items() if places):
-            logger.info(f"{len(places):,} row(s) {note}; the first is {places[0]}")
+                if count > 2 and not negatives:
+                    note("have no negative, and count as pairs", row)
+                if scores:
+                    yield from scores.items(row, first, others[0], negatives)
+                else:
+                    yield from (Item(row.place, (first, positive, *negatives), labels) for positive in others[0])
+        for what, tally in notes.items():
+            logger.info(f"{tally.count:,} row(s) {what}; the first is {tally.place}")
 
-    def _matches(self, items: list[Item]) -> list[Item]:
+    def _matches(self, items: list[Item], found: dict[str, Tally]) -> list[Item]:
         """Labelled pairs, as in entailment or similarity data, mostly don't match."""
-        found = tallies(items)
         # With --ignore_label 1, a user says that 0 marks the matches, as it does in GLUE's RTE.
         if self._is_judged and found and (len(found) > 1 or not self.is_ignored("1")):
             matches, unused = with_judged_negatives(items)
@@ -253,4 +281,4 @@ class PairReader(ItemReader):
                 f"{' and more' * (len(found) > 5)}), yet each would count as a match; skip the others with "
                 "--ignore_label A,B, or give --ignore_columns the labels' column if all pairs match"
             )
-        return [replace(item, labels=()) for item in items]
+        return [replace(item, labels=()) if item.labels else item for item in items]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from pretrain.config.finetune_flags import PromptFlags
 from pretrain.config.flags import DataFlags, ReadingFlags
 from pretrain.config.paths import modules_in
 from pretrain.config.spec import at_least, flag
@@ -18,7 +19,7 @@ _COMMON_FLAGS = ("task", "dataset", "encoding", "columns", "max_bad_records", "m
 
 
 @dataclass(frozen=True)
-class EvaluateFlags(ReadingFlags):
+class EvaluateFlags(PromptFlags, ReadingFlags):
     """Evaluation"""
 
     task: str | None = flag(None, "What to measure; else the language model's loss.", choices=NAMES)
@@ -28,6 +29,9 @@ class EvaluateFlags(ReadingFlags):
     max_validation_documents: int = flag(
         DataFlags.max_validation_documents, "Without --task, at most this many are scored, as in training.", at_least(1)
     )
+    dimensions: int | None = flag(None, "Keep only a vector's first ones, as for a Matryoshka model.", at_least(1))
+    reranker: str | None = flag(None, "A cross-encoder that reranks the first results of a search.")
+    rerank_top: int = flag(100, "How many results it reranks.", at_least(1, up_to=10_000))
     device: str = flag("auto", "cpu, cuda or cuda:N; auto takes a GPU if there is one.")
     cache_dir: str | None = flag(None, "Token cache; else $PRETRAIN_CACHE, else ~/.cache/pretrain.")
 

@@ -1,8 +1,9 @@
-"""Dense retrieval ranks the whole corpus for each query, and is scored as trec_eval scores it."""
+"""Retrieval ranks the whole corpus for each query, and may rerank the first results. It is scored as in trec_eval."""
 
 import heapq
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -11,8 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from loguru import logger
 
+from pretrain import files
 from pretrain.data.labelled.beir import BeirFolder
 from pretrain.data.sources import read_options
+from pretrain.errors import UsageError
+from pretrain.inference.bm25 import Bm25Index
 from pretrain.inference.evaluation.base import EvaluateFlags, Evaluation
 from pretrain.terminal import ProgressBar
 
@@ -21,16 +25,28 @@ if TYPE_CHECKING:
 
 _NDCG_DEPTH, _RECALL_DEPTH = 10, 100
 _DOCUMENTS_AT_ONCE = 256
+_FOR_VECTORS = ("query_prompt", "document_prompt", "dimensions")
 _DISTANCES = {"euclidean": "euclidean", "manhattan": "cityblock"}
 
 
 class Retrieval(Evaluation):
     metrics = ("ndcg_at_10", "recall_at_100")
+    own_flags = (*_FOR_VECTORS, "reranker", "rerank_top")
 
     def __init__(self, flags: EvaluateFlags) -> None:
         super().__init__(flags)
-        self._data = BeirFolder(Path(flags.dataset), read_options(flags))
+        self._data, self._reranker = BeirFolder(Path(flags.dataset), read_options(flags)), None
         self.identity = self._data.identity
+        # One more is kept, since a query's own document may be among them.
+        self._depth = max(_RECALL_DEPTH, flags.rerank_top) + 1
+        if flags.reranker:
+            from pretrain.inference.reranker import stored_reranker
+
+            self._reranker = stored_reranker(flags.reranker, "--reranker")
+            weights = sorted(Path(self._reranker.location).glob("*.safetensors"))
+            self.identity = files.digest(self.identity, list(map(files.checksum, weights)))
+        elif flags.rerank_top != EvaluateFlags.rerank_top:
+            raise UsageError("--rerank_top needs a --reranker; give one, or drop the flag")
         if missing := self._data.missing_documents:
             id_, place = next(iter(missing.items()))
             logger.warning(
@@ -47,9 +63,9 @@ class Retrieval(Evaluation):
         from pretrain.inference.sentence_vectors import SentenceEncoder
         from pretrain.model.loading.vector_settings import vector_settings
 
-        data, encoder = self._data, SentenceEncoder(model, device, vector_settings(model, self.flags.max_seq_length))
-        # One more is kept, since a query's own document may be among them.
-        queries, top = encoder(list(data.queries.values()), "query"), TopDocuments(len(data.queries), _RECALL_DEPTH + 1)
+        settings = vector_settings(model, self.flags.max_seq_length).with_prompts(self.flags)
+        data, encoder = self._data, SentenceEncoder(model, device, replace(settings, dimensions=self.flags.dimensions))
+        queries, top = encoder(list(data.queries.values()), "query"), TopDocuments(len(data.queries), self._depth)
         documents, done = data.documents(), 0
         with ProgressBar("Searching", data.size) as progress:
             while chunk := dict(islice(documents, _DOCUMENTS_AT_ONCE)):
@@ -58,16 +74,56 @@ class Retrieval(Evaluation):
                 done += len(chunk)
                 progress.show(done)
         encoder.encoder.warn_of_truncation()
-        judged = [
-            (_without_own(id_, ranking, data.judgements[id_])[:_RECALL_DEPTH], data.judgements[id_])
-            for id_, ranking in zip(data.queries, top.rankings(), strict=True)
-        ]
+        return self._result(top.rankings(), device)
+
+    def run_bm25(self, device: str) -> dict[str, Any]:
+        """A document that shares no word with a query is not found."""
+        for name in (name for name in _FOR_VECTORS if getattr(self.flags, name)):
+            raise UsageError(f"BM25 takes no --{name}; drop it, or give an embedding model")
+        ids, rankings = [id_ for id_, _ in self._data.documents()], []
+        index = Bm25Index(document for _, document in self._data.documents())
+        for query in self._data.queries.values():
+            top, (scores,) = TopDocuments(1, self._depth), index.scores([query])
+            found = np.flatnonzero(scores >= max(np.finfo(np.float32).tiny, _nth_highest(scores, self._depth)))
+            top.add([ids[number] for number in found], scores[None, found])
+            rankings += top.rankings()
+        return self._result(rankings, device)
+
+    def _result(self, rankings: list[list[str]], device: str) -> dict[str, Any]:
+        data = self._data
+        found = {x: _without_own(x, own, data.judgements[x]) for x, own in zip(data.queries, rankings, strict=True)}
+        scores: dict[str, Any] = self._scores(found)
+        if self._reranker:
+            scores = self._scores(self._reranked(found, self._reranker, device)) | {"before_reranking": scores}
+        counts = {"queries": len(found), "documents": data.size}
+        return scores | counts | ({"missing_documents": len(data.missing_documents)} if data.missing_documents else {})
+
+    def _scores(self, found: Mapping[str, list[str]]) -> dict[str, float]:
+        judged = [(ranking[:_RECALL_DEPTH], self._data.judgements[id_]) for id_, ranking in found.items()]
         return {
             "ndcg_at_10": fmean(ndcg(ranking, relevance, _NDCG_DEPTH) for ranking, relevance in judged),
             "recall_at_100": fmean(recall(ranking, relevance) for ranking, relevance in judged),
-            "queries": len(judged),
-            "documents": data.size,
-        } | ({"missing_documents": len(data.missing_documents)} if data.missing_documents else {})
+        }
+
+    def _reranked(self, found: Mapping[str, list[str]], model: "StoredModel", device: str) -> dict[str, list[str]]:
+        """The results beyond --rerank_top keep their places."""
+        from pretrain.inference.reranker import Reranker
+
+        data, count, reranker = self._data, self.flags.rerank_top, Reranker(model, device, self.flags.max_seq_length)
+        wanted = {id_ for ranking in found.values() for id_ in ranking[:count]}
+        documents, reranked = {id_: document for id_, document in data.documents() if id_ in wanted}, {}
+        with ProgressBar("Reranking", len(found)) as progress:
+            for id_, ranking in found.items():
+                query = data.queries[id_].texts
+                scores = reranker([replace(documents[x], texts=query + documents[x].texts) for x in ranking[:count]])
+                reranked[id_] = [ranking[place] for place in np.argsort(-scores, kind="stable")] + ranking[count:]
+                progress.show(len(reranked))
+        reranker.encoder.warn_of_truncation()
+        return reranked
+
+
+def _nth_highest(scores: np.ndarray, count: int) -> float:
+    return float(np.partition(scores, -count)[-count]) if len(scores) > count else -math.inf
 
 
 def _similarities(queries: np.ndarray, documents: np.ndarray, kind: str) -> np.ndarray:

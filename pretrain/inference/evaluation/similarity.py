@@ -1,5 +1,6 @@
 """Semantic textual similarity is Spearman's correlation of the pairs' cosines with their scores, as in STS-B."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +24,7 @@ _DECIMALS = 10
 
 class Similarity(Evaluation):
     metrics = ("spearman",)
-    own_flags = ("dataset_config", "text_column", "text_pair_column", "label_column")
+    own_flags = ("dataset_config", "text_column", "text_pair_column", "label_column", "dimensions")
 
     def __init__(self, flags: EvaluateFlags) -> None:
         super().__init__(flags)
@@ -54,7 +55,8 @@ class Similarity(Evaluation):
         from pretrain.inference.sentence_vectors import SentenceEncoder, unit_vectors
         from pretrain.model.loading.vector_settings import vector_settings
 
-        encoder, cosines = SentenceEncoder(model, device, vector_settings(model, self.flags.max_seq_length)), []
+        settings = replace(vector_settings(model, self.flags.max_seq_length), dimensions=self.flags.dimensions)
+        encoder, cosines = SentenceEncoder(model, device, settings), []
         with ProgressBar("Embedding", len(self._pairs)) as progress:
             for first in range(0, len(self._pairs), _PAIRS_AT_ONCE):
                 pairs = self._pairs[first : first + _PAIRS_AT_ONCE]

@@ -49,6 +49,14 @@ class Architecture(ABC):
         """Apply the stock token classifier's head."""
         return model.classifier(model.dropout(hidden))
 
+    def choice_logits(self, model: Any, hidden: Tensor, packed: PackedBatch) -> Tensor:
+        """Apply the stock multiple-choice head to the hidden states of `pooled_tokens`."""
+        return self.sequence_logits(model, hidden, packed)
+
+    def answer_logits(self, model: Any, hidden: Tensor) -> Tensor:
+        """Apply the stock question-answering head."""
+        return model.qa_outputs(hidden)
+
     def can_run(self, config: Any) -> bool:
         return config.model_type in self.model_types
 

@@ -61,6 +61,9 @@ class ModernBert(Architecture):
     def token_logits(self, model: Any, hidden: Tensor) -> Tensor:
         return model.classifier(model.drop(model.head(hidden)))
 
+    def answer_logits(self, model: Any, hidden: Tensor) -> Tensor:
+        return self.token_logits(model, hidden)
+
     def stock_window(self, config: Any) -> int:
         return int(config.sliding_window)
 

@@ -29,6 +29,9 @@ class Roberta(Bert):
     def sequence_logits(self, model: Any, hidden: Tensor, packed: PackedBatch) -> Tensor:
         return model.classifier(hidden[:, None])
 
+    def choice_logits(self, model: Any, hidden: Tensor, packed: PackedBatch) -> Tensor:
+        return model.classifier(model.dropout(model.roberta.pooler(hidden[:, None])))
+
 
 def roberta_config(flags: ModelFlags, length: int, token_types: int, tokens: dict[str, Any]) -> Any:
     positions = length + tokens["pad_token_id"] + 1

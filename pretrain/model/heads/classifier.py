@@ -15,6 +15,8 @@ from pretrain.model.main_grad import main_grad_of, sparse_gradient
 from pretrain.model.packed_model import PackedModel
 from pretrain.model.packing import PackedBatch, padded, padded_logits, rounded
 
+NEVER = -1e9  # a logit; minus infinity would make NaN of a stand-in's loss
+
 
 def output_layer(hf_model: Any) -> nn.Linear:
     """Find a stock classifier's last layer, which has a row for each label."""
@@ -53,7 +55,9 @@ class Classifier(PackedModel):
 
     def _hidden_states(self, batch: Batch, indices: np.ndarray) -> Tensor:
         assert self.architecture
-        embedding, packed = self.hf_model.get_input_embeddings(), self.pack(rounded(replace(batch, predicted=indices)))
+        # A task's own kind of batch counts other things as its targets.
+        plain = Batch(batch.ids, batch.lengths, indices, batch.targets, batch.types)
+        embedding, packed = self.hf_model.get_input_embeddings(), self.pack(rounded(plain))
         with sparse_gradient(embedding, main_grad_of(embedding.weight) is not None):
             return self.architecture.encode(self.hf_model, packed)[: len(indices)]
 
@@ -69,13 +73,43 @@ class SequenceClassifier(Classifier):
 
     def _logits(self, packed: PackedBatch) -> Tensor:
         if self.architecture is None:
-            inputs, _ = padded(packed, self.hf_model.config)
-            if self.hf_model.config.model_type == "xlnet":  # its head reads the last position, so padding goes first
-                order = torch.argsort(inputs["attention_mask"], dim=1, stable=True)
-                inputs = {name: rows.gather(1, order) for name, rows in inputs.items()}
-            return self.hf_model(**inputs).logits
-        hidden = self._hidden_states(packed.batch, self.architecture.pooled_tokens(self.hf_model.config, packed))
-        return self.architecture.sequence_logits(self.hf_model, hidden, packed)
+            return self.hf_model(**self._padded_inputs(packed)).logits
+        return self.architecture.sequence_logits(self.hf_model, self._pooled_states(packed), packed)
+
+    def _padded_inputs(self, packed: PackedBatch) -> dict[str, Tensor]:
+        inputs, _ = padded(packed, self.hf_model.config)
+        if self.hf_model.config.model_type != "xlnet":
+            return inputs
+        order = torch.argsort(inputs["attention_mask"], dim=1, stable=True)  # its head reads the last position
+        return {name: rows.gather(1, order) for name, rows in inputs.items()}
+
+    def _pooled_states(self, packed: PackedBatch) -> Tensor:
+        assert self.architecture
+        return self._hidden_states(packed.batch, self.architecture.pooled_tokens(self.hf_model.config, packed))
+
+
+class ChoiceScorer(SequenceClassifier):
+    """Each sequence gets one logit, so questions with any number of choices can share a batch."""
+
+    def _logits(self, packed: PackedBatch) -> Tensor:
+        if self.architecture is None:
+            return self.hf_model(**{name: x[None] for name, x in self._padded_inputs(packed).items()}).logits.T
+        return self.architecture.choice_logits(self.hf_model, self._pooled_states(packed), packed)
+
+
+class AnswerExtractor(Classifier):
+    """Its logits are (sequences, tokens, 2): for an answer's first token, and for its last."""
+
+    def _logits(self, packed: PackedBatch) -> Tensor:
+        is_real = np.arange(packed.lengths.max()) < packed.lengths[:, None]
+        if self.architecture is None:
+            output = self.hf_model(**padded(packed, self.hf_model.config)[0])
+            logits = torch.stack([output.start_logits, output.end_logits], 2)
+        else:
+            hidden = self._hidden_states(packed.batch, np.arange(packed.batch.num_tokens))
+            places = packed.to_device((np.cumsum(is_real) - 1).reshape(is_real.shape))
+            logits = self.architecture.answer_logits(self.hf_model, hidden)[places]
+        return logits.float().masked_fill(packed.to_device(~is_real)[..., None], NEVER)
 
 
 class TokenClassifier(Classifier):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pretrain.batch import Batch, positions_of, starts_of
 from pretrain.model.architectures import Architecture, architecture_of
-from pretrain.model.heads.classifier import SequenceClassifier, TokenClassifier
+from pretrain.model.heads.classifier import AnswerExtractor, ChoiceScorer, SequenceClassifier, TokenClassifier
 from pretrain.model.heads.language_model import logits
 from pretrain.model.packing import PackedBatch
 
@@ -30,21 +30,30 @@ def differs_from_stock(model: Any) -> bool:
     types = positions_of(lengths) // 3 % 2 if getattr(config, "type_vocab_size", 0) > 1 else None
     batch = Batch(ids, lengths, np.arange(len(ids)), np.zeros_like(ids), types)
     columns = {"input_ids": ids} | ({} if types is None else {"token_type_ids": types})
+    shape = (1, 1, -1) if type(model).__name__.endswith("ForMultipleChoice") else (1, -1)
     stock = [
         model(
-            **{name: torch.from_numpy(x[None, start : start + size]) for name, x in columns.items()}, return_dict=True
+            **{name: torch.from_numpy(x[start : start + size]).view(shape) for name, x in columns.items()},
+            return_dict=True,
         )
         for start, size in zip(starts_of(lengths), lengths, strict=True)
     ]
-    expected = torch.cat([output[0].flatten(0, -2) for output in stock])
-    return bool((_packed_output(model, architecture, batch) - expected).abs().max() > _TOLERANCE * expected.abs().max())
+    expected = torch.cat([output[0].flatten() for output in stock])
+    return bool(
+        (_packed_output(model, architecture, batch).flatten() - expected).abs().max()
+        > _TOLERANCE * expected.abs().max()
+    )
 
 
 def _packed_output(model: Any, architecture: Architecture, batch: Batch) -> Tensor:
     name = type(model).__name__
-    if name.endswith("ForSequenceClassification"):
+    if name.endswith("ForQuestionAnswering"):
+        starts = AnswerExtractor(model, F.cross_entropy).forward(batch, predict=True)[..., 0]
+        return torch.cat([row[:length] for row, length in zip(starts, batch.lengths, strict=True)])
+    if name.endswith(("ForSequenceClassification", "ForMultipleChoice")):
         batch = replace(batch, predicted=starts_of(batch.lengths), targets=batch.targets[: len(batch.lengths)])
-        return SequenceClassifier(model, F.cross_entropy).forward(batch, predict=True)
+        module = ChoiceScorer if name.endswith("Choice") else SequenceClassifier
+        return module(model, F.cross_entropy).forward(batch, predict=True)
     if name.endswith("ForTokenClassification"):
         return TokenClassifier(model, F.cross_entropy).forward(batch, predict=True)
     packed = PackedBatch(batch, model.device)

@@ -1,6 +1,6 @@
 """A sentence-transformers model's files, which state how its vectors are made, are read and written here."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -10,6 +10,7 @@ import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError
 
 from pretrain import files, hub
+from pretrain.config.finetune_flags import PromptFlags
 from pretrain.errors import UsageError
 from pretrain.model.heads.pooling import POOLINGS
 from pretrain.model.loading.hf_models import longest_input
@@ -37,6 +38,8 @@ _PLAIN_TRANSFORMER = {
     "module_output_name": "token_embeddings",
 }
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+NO_PROMPT = "none"  # as a flag's value
+_LEAVES_OUT_THE_PROMPT = "a pooling that leaves out the prompt"
 _REMEDY = "mend it"
 _HUB_REMEDY = "its vectors may depend on that file, so give the model as a folder, from `hf download --local-dir`"
 
@@ -51,6 +54,7 @@ class VectorSettings:
     default_prompt_name: str | None = None
     include_prompt: bool = True  # in the pooling
     truncate_dim: int | None = None
+    dimensions: int | None = None  # as --dimensions
     similarity: str = "cosine"
     unsupported: str = ""  # names what only sentence-transformers itself runs
 
@@ -58,6 +62,24 @@ class VectorSettings:
         """A model with no prompt for queries or documents gives both its default one."""
         own = {x: next(filter(None, map(self.prompts.get, names)), "") for x, names in _PROMPT_NAMES.items()}
         return own[role] if role and any(own.values()) else self.prompts.get(str(self.default_prompt_name), "")
+
+    def with_prompts(self, flags: PromptFlags) -> "VectorSettings":
+        """Let the flags replace the prompts for queries and documents."""
+        given = {"query": flags.query_prompt, "document": flags.document_prompt}
+        if not any(given.values()):
+            return self
+        own = {"query": self.prompt("query"), "document": self.prompt("document")}
+        own |= {role: "" if text == NO_PROMPT else text for role, text in given.items() if text}
+        others = {name: text for name, text in self.prompts.items() if name not in _PROMPT_NAMES["document"]}
+        default = "document" if self.default_prompt_name in _PROMPT_NAMES["document"] else self.default_prompt_name
+        return self._with(others | own, default if any(own.values()) else None)
+
+    def with_default_prompt(self, text: str) -> "VectorSettings":
+        return self._with({"default": "" if text == NO_PROMPT else text}, "default")
+
+    def _with(self, prompts: dict[str, str], default: str | None) -> "VectorSettings":
+        unsupported = self.unsupported or _LEAVES_OUT_THE_PROMPT * (not self.include_prompt and any(prompts.values()))
+        return replace(self, prompts=prompts, default_prompt_name=default, unsupported=unsupported)
 
 
 def vector_settings(stored: StoredModel, max_length: int | None) -> VectorSettings:
@@ -93,8 +115,8 @@ def require_bi_encoder(stored: StoredModel, max_length: int | None) -> None:
     if has_head and len(stored.inputs.get("text_columns", ())) != 1 and not stated_settings(stored):
         raise UsageError(
             f"{stored.what} is a cross-encoder or classifier, which gives scores and no embeddings; score pairs with "
-            "`pretrain predict --text_pair_column`, or give an embedding model, such as one from `pretrain finetune "
-            "--task embedding`"
+            "`pretrain predict --text_pair_column`, rerank with it as --reranker, or give an embedding model, such "
+            "as one from `pretrain finetune --task embedding`"
         )
     require_dense(stored)
     vector_settings(stored, max_length)
@@ -143,7 +165,7 @@ def _settings(
     others = [f"a {kind} module" for kind, usual in zip_longest(kinds, _FOLDERS) if kind not in (usual, None)]
     others += [f"the setting {key}" for key, value in own.items() if value and value != _PLAIN_TRANSFORMER.get(key)]
     others += [f"{mode} pooling"] * (mode not in POOLINGS)
-    others += ["a pooling that leaves out the prompt"] * (not include_prompt and any(prompts.values()))
+    others += [_LEAVES_OUT_THE_PROMPT] * (not include_prompt and any(prompts.values()))
     others += [f"a {stored.config.model_type} model inside"] * (not stored.is_language_model)
     return VectorSettings(
         stored.max_length(max_length or min(length, longest_input(stored.config))),
@@ -154,8 +176,8 @@ def _settings(
         default,
         include_prompt,
         model.get("truncate_dim"),
-        model.get("similarity_fn_name") or "cosine",
-        others[0] if others else "",
+        similarity=model.get("similarity_fn_name") or "cosine",
+        unsupported=others[0] if others else "",
     )
 
 

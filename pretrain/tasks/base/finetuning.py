@@ -7,6 +7,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -42,6 +43,8 @@ from pretrain.tasks.base.prediction import LogitsPredictor, TaskPredictor, label
 # With fewer steps than this, a new head has hardly begun to learn.
 _ENOUGH_STEPS, _MOST_EPOCHS = 300, 20
 VALIDATION_TOKENS = 2048
+# A config can't be without labels. These are the ones that transformers assumes, and doesn't save.
+NO_LABELS = ["LABEL_0", "LABEL_1"]
 # This is small enough that the loss only settles ties in the main metric.
 _LOSS_WEIGHT = 1e-9
 # A main metric has clearly fallen when neither an untrained head's luck nor the noise of few items explains it.
@@ -62,6 +65,7 @@ class Finetuning(Task):
     predictor: ClassVar[type[TaskPredictor]] = LogitsPredictor
     problem_type: ClassVar[str | None] = None
     item_noun: ClassVar[str] = "rows"
+    has_labels: ClassVar[bool] = True  # each row of its output layer stands for one
     logged_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "precision", "recall", "f1")
     compared_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "f1")
     main_metric: ClassVar[str] = "f1"  # its highest value marks the best model
@@ -72,6 +76,7 @@ class Finetuning(Task):
         self._new_head = is_version_1(spec.config) or flags.new_head
         encoder = self.encoder(spec.tokenizer, spec.config, flags.max_seq_length)
         self._training = self.training_examples(encoder, data.training)
+        data = self._data  # which is known in full only now, if it is streamed
         self._validation = encoder.encode(data.validation, self.targets(data.validation))
         encoder.warn_of_truncation()
         self.chance_loss = self.loss_of_guessing()
@@ -114,7 +119,7 @@ class Finetuning(Task):
 
     def loss_of_guessing(self) -> float:
         targets = torch.from_numpy(self._validation.targets)
-        return float(self.loss(torch.zeros(len(targets), len(self.labels)), targets)) / len(targets)
+        return float(self.loss(torch.zeros(len(targets), len(self.labels)), targets)) / self._validation.num_targets
 
     @abstractmethod
     def scores(self, items: Sequence[Item], logits: np.ndarray) -> dict[str, Any]:
@@ -136,6 +141,10 @@ class Finetuning(Task):
         return any(name.endswith(cls.auto_class.removeprefix("AutoModel")) for name in config.architectures or ())
 
     @classmethod
+    def reads_pairs(cls, text_columns: Sequence[str]) -> bool:
+        return len(text_columns) == 2
+
+    @classmethod
     def recorded_inputs(cls, config: Any, items: Sequence[Item], flags: FinetuneFlags) -> dict[str, Any]:
         """Return what a new run's config must remember of the training items, for its resumes and exports."""
         return {}
@@ -149,7 +158,7 @@ class Finetuning(Task):
             stored.settle_path(cls.auto_class)
         config, length = stored.config, stored.max_length(overrides.max_seq_length)
         spec = model_init.adopt(config, cls.adapted_tokenizer(stored.tokenizer), flags, overrides, length)
-        fit_to_padded_path(config, spec.tokenizer, has_pairs=len(data.text_columns) == 2)
+        fit_to_padded_path(config, spec.tokenizer, cls.reads_pairs(data.text_columns))
         config.id2label = dict(enumerate(data.labels))
         config.label2id = {label: number for number, label in config.id2label.items()}
         config.problem_type = cls.problem_type
@@ -161,7 +170,8 @@ class Finetuning(Task):
         return replace(spec, flag_values=spec.flag_values | values)
 
     def build_model(self) -> Classifier:
-        return self.module(hf_models.empty_model(self.spec.config, self.auto_class), self.loss)
+        loss = _balanced(self._training.targets, len(self.labels)) if self._flags.class_weights else self.loss
+        return self.module(hf_models.empty_model(self.spec.config, self.auto_class), loss)
 
     def init_weights(self) -> Iterable[tuple[str, Tensor]]:
         torch.manual_seed(self._seed)
@@ -180,6 +190,9 @@ class Finetuning(Task):
     def _init_output_layer(self, model: Any, stored: StoredModel) -> None:
         """Start each label's row anew, unless the stored model was fine-tuned for a label of that name."""
         layer = output_layer(model)
+        if not self.has_labels and self.has_head(stored.config) and not self._new_head:
+            logger.info(f"{stored.what} has a head for this task, which is kept")
+            return
         # The stored layer has been loaded if it has as many labels, though they may mean other things.
         layer.weight.data.normal_(std=getattr(self.spec.config, "initializer_range", 0.02))
         if layer.bias is not None:
@@ -222,7 +235,7 @@ class Finetuning(Task):
         return self._training.batch(sequences)
 
     def largest_batch(self, plan: BatchPlan) -> Batch:
-        return self.collate(np.argsort(self._training.lengths)[-plan.micro_batch_size :])
+        return self.collate(self._training.longest(plan.micro_batch_size))
 
     def steps_for(self, epochs: float, plan: BatchPlan) -> int:
         return max(1, math.ceil(round(epochs * math.ceil(len(self._training) / plan.per_step), 6)))
@@ -235,24 +248,28 @@ class Finetuning(Task):
     def describe_data(self, plan: BatchPlan, steps: int | None) -> str:
         data, epochs = self._data, (steps or 0) / self.steps_for(1, plan)
         columns = f" in {' and '.join(map(repr, data.text_columns))}" if data.text_columns else ""
-        labels = f", {len(data.labels):,} labels" if len(data.labels) > 1 else ""
+        labels = f", {len(data.labels):,} labels" if self.has_labels and len(data.labels) > 1 else ""
         return (
             f"{len(data.training):,} {self.item_noun}{columns}{labels}, {epochs:.3g} epoch(s); "
             f"{len(data.validation):,} to validate on"
         )
 
     def validate(self, model: Any, ctx: DistContext, fraction: float) -> EvalResult:
+        logits = self._validation_logits(model, ctx)
+        loss = self.loss(torch.from_numpy(logits), torch.from_numpy(self._validation.targets))
+        return self._result(float(loss / self._validation.num_targets), self.scores(self._data.validation, logits))
+
+    def _validation_logits(self, model: Any, ctx: DistContext) -> np.ndarray:
         examples = self._validation
         own = [
             (examples.target_indices(group), model(examples.batch(group), predict=True).cpu().numpy())
             for group in own_groups(examples.groups(VALIDATION_TOKENS), ctx)
         ]
-        logits = np.empty((len(examples.targets), self.spec.config.num_labels), np.float32)
+        logits = np.empty((len(examples.targets), own[0][1].shape[1]), np.float32)
         for part in ctx.all_gather(own):
             for indices, values in part:
                 logits[indices] = values
-        loss = float(self.loss(torch.from_numpy(logits), torch.from_numpy(examples.targets)) / len(logits))
-        return self._result(loss, self.scores(self._data.validation, logits))
+        return logits
 
     def _result(self, loss: float, scores: dict[str, Any]) -> EvalResult:
         self._report |= scores | {"loss": loss if math.isfinite(loss) else None}
@@ -264,6 +281,17 @@ class Finetuning(Task):
         """A model is saved only right after it is validated, so the last scores are its own."""
         files.write_json(folder / layout.SCORES, self._report | {"step": state.step})  # which the card reads
         super().save_model(folder, weights, run, state)
+
+
+def _balanced(targets: np.ndarray, classes: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """Weigh the classes as scikit-learn's `balanced` does. The weights' mean over the data is one.
+
+    The sum is divided by the step's count of targets, as without weights, so any split of a step gives one gradient.
+    """
+    counts = np.bincount(targets, minlength=classes)
+    weights = torch.from_numpy(len(targets) / (np.count_nonzero(counts) * np.maximum(counts, 1))).float()
+    on_device = cache(weights.to)
+    return lambda logits, targets: F.cross_entropy(logits, targets, on_device(logits.device), reduction="sum")
 
 
 def is_version_1(config: Any) -> bool:

@@ -44,10 +44,10 @@ class LogitsPredictor(TaskPredictor):
         self._model = task.module(stored.load(task.auto_class).to(device), task.loss).eval()
 
     def lines(self, items: Sequence[Item]) -> Iterator[dict[str, Any]]:
-        yield from self._task.predictions(items, self._logits, self.labels)
+        yield from self._task.predictions(items, self.logits, self.labels)
 
     @torch.no_grad()
-    def _logits(self, items: Sequence[Item]) -> Tensor:
+    def logits(self, items: Sequence[Item]) -> Tensor:
         examples = self.encoder.encode(items)
         logits = torch.empty(len(examples.targets), len(self.labels))
         for group in examples.groups(tokens_at_once(self._device)):

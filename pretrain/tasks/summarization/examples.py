@@ -42,7 +42,7 @@ class SentenceEncoder(TextEncoder):
                 sentences = list(islice(encoded, len(item.texts)))
                 if any(len(ids) > room for ids in sentences):
                     self.truncated += 1
-                    self._first_truncated = self._first_truncated or item.place
+                    self.first_truncated = self.first_truncated or item.place
                 yield [prefix + (ids[:room] or self._stand_in) + suffix for ids in sentences]
 
 

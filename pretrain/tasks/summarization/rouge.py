@@ -1,54 +1,31 @@
 """ROUGE (Lin, 2004) comes from the rouge-score library, with a tokenizer that reads any script."""
 
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Sequence
 from operator import itemgetter
 from statistics import fmean
+from types import SimpleNamespace
 
-import regex
+from pretrain.data.labelled.summaries import split_sentences
+from pretrain.data.stemming import stems
 
-ROUGES = ("rouge1", "rouge2", "rougeL")
-# Scripts without spaces count by character. The library's own tokenizer drops all but a to z and the digits.
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-_WORD = regex.compile(rf"(?=[\p{{L}}\p{{N}}]){_UNSPACED}\p{{M}}*|(?:(?!{_UNSPACED})[\p{{L}}\p{{N}}]\p{{M}}*)+")
+ROUGES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
 NGrams = Counter[tuple[str, ...]]
 References = str | Sequence[str]  # of one document
-
-
-def words(text: str) -> list[str]:
-    return _WORD.findall(unicodedata.normalize("NFKC", text).lower())
 
 
 def ngrams(tokens: Sequence[str], size: int) -> NGrams:
     return Counter(zip(*(tokens[start:] for start in range(size)), strict=False))
 
 
-class StemmingTokenizer:
-    """ASCII text gets the tokens of the library's own tokenizer with its Porter stemmer."""
-
-    @staticmethod
-    def tokenize(text: str) -> list[str]:
-        stem = _stemmer()
-        return [stem(word) for word in words(text)]
-
-
-@cache
-def _stemmer() -> Callable[[str], str]:
-    from rouge_score.tokenizers import DefaultTokenizer  # its NLTK is slow to import
-
-    tokenizer = DefaultTokenizer(use_stemmer=True)
-    return lru_cache(2**18)(lambda word: "".join(tokenizer.tokenize(word)) if word.isascii() else word)
-
-
 def rouge_scores(references: Sequence[References], summaries: Sequence[str]) -> dict[str, float]:
     """Return the mean over the documents of each F-measure, which is the best over a document's references."""
     from rouge_score.rouge_scorer import RougeScorer
 
-    scorer = RougeScorer(ROUGES, tokenizer=StemmingTokenizer())
-    scores = [scorer.score_multi(_listed(own), summary) for own, summary in zip(references, summaries, strict=True)]
+    scorer = RougeScorer(ROUGES, tokenizer=SimpleNamespace(tokenize=stems))
+    pairs = zip(references, summaries, strict=True)
+    scores = [scorer.score_multi(list(map(_by_line, _listed(own))), _by_line(summary)) for own, summary in pairs]
     return {name: fmean(score[name].fmeasure for score in scores) for name in ROUGES}
 
 
@@ -57,13 +34,18 @@ def greedy_oracle(sentences: Sequence[str], references: References, most: int) -
     return max((_greedy_extract(sentences, summary, most) for summary in _listed(references)), key=itemgetter(0))[1]
 
 
+def _by_line(text: str) -> str:
+    """ROUGE-Lsum takes each line for a sentence."""
+    return "\n".join(split_sentences(text))
+
+
 def _listed(references: References) -> Sequence[str]:
     return [references] if isinstance(references, str) else references
 
 
 def _greedy_extract(sentences: Sequence[str], summary: str, most: int) -> tuple[float, list[int]]:
     """Add the sentence that most raises ROUGE-1 plus ROUGE-2, while one does (Nallapati et al., 2017)."""
-    tokens = map(StemmingTokenizer.tokenize, (summary, *sentences))
+    tokens = map(stems, (summary, *sentences))
     wanted, *offered = ((ngrams(x, 1), ngrams(x, 2)) for x in tokens)
     chosen: list[int] = []
     held: tuple[NGrams, ...] = (Counter(), Counter())

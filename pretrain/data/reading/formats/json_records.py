@@ -62,7 +62,7 @@ def _table(values: Iterator[tuple[int, Any]], options: ReadOptions, unit: str = 
 def _unwrap(table: Table, context: ReadContext) -> Table:
     """Take the records out of a file that is one object, like {"version": 2, "data": [...]}."""
     (wrapper,) = table.sample
-    if "tokens" in wrapper:  # one sentence for a tagger
+    if wrapper.keys() & {"tokens", "qas", "choices"}:  # one sentence for a tagger, or one row of questions
         return table
     strings = [folded(key) for key, value in wrapper.items() if isinstance(value, str)]
     lists = [value for value in wrapper.values() if isinstance(value, list) and value]
