@@ -51,7 +51,7 @@ def changed(text: str, share: float, rng: random.Random) -> str:
 
 
 def accuracy(corpus: str, tests: str, text_column: str = "text", planted: int = 2000) -> None:
-    """A removed original counts as a mistake unless the document that it is said to copy shares half its 5-grams."""
+    """A removed original is counted by its true similarity to the document that it is said to copy."""
     rng, originals = random.Random(0), list(dict.fromkeys(documents_of(corpus)))
     long = [text for text in originals if len(text.split()) >= 100]
     groups = {"Exact copies": rng.sample(originals, planted)}
@@ -80,10 +80,11 @@ def accuracy(corpus: str, tests: str, text_column: str = "text", planted: int = 
         table.append([title, f"{len(group):,}", f"{count:,}", f"{count / len(group):.2%}"])
         first += len(group)
     own = [x for index, x in removed.items() if index < len(originals)]
-    copies = [
-        x for x in own if "copy" in x["reason"] and jaccard(x["text"], texts[int(x["detail"].split()[-1]) - 1]) > 0.5
+    likeness = [
+        jaccard(x["text"], texts[int(x["detail"].split()[-1]) - 1]) if "copy" in x["reason"] else 0 for x in own
     ]
-    for title, count in {"Originals that have a copy": len(copies), "Other originals": len(own) - len(copies)}.items():
+    for low, high in ((0.8, 1.01), (0.7, 0.8), (0, 0.7)):
+        title, count = f"Originals, at {low} to {high:.1f}", sum(low <= x < high for x in likeness)
         table.append([title, f"{len(originals):,}", f"{count:,}", f"{count / len(originals):.3%}"])
     print_table(["", "documents", "removed", "share"], table)
 
@@ -149,7 +150,12 @@ def training(corpus: str, documents: int = 14_000, steps: int = 600, **flags: An
         folder = Path(name)
         measure(CLEAN, dataset=written(folder / "dirty.jsonl", dirty), output=folder / "clean")
         measure([*PRETRAIN, "tokenizer"], dataset=folder / "clean", output=folder / "tokenizer", vocab_size=4096)
-        common = {"recipe": "fast", "model_size": "tiny", "num_iterations": steps, "tokenizer": folder / "tokenizer"}
+        common: dict[str, Any] = {
+            "recipe": "fast",
+            "model_size": "tiny",
+            "num_iterations": steps,
+            "tokenizer": folder / "tokenizer",
+        }
         common |= {"validation_dataset": written(folder / "held_out.jsonl", held_out), **flags}
         for data in ("dirty.jsonl", "clean"):
             rows, _ = trained(dataset=folder / data, **common)

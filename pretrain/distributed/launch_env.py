@@ -7,10 +7,10 @@ import socket
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
+from pretrain.config.paths import python_path
 from pretrain.errors import UsageError
 
 _SECONDS_TO_CONNECT = 10
@@ -49,9 +49,8 @@ def launch_env() -> LaunchEnv:
 
 def without_launcher() -> dict[str, str]:
     """Return the environment for a helper process, which is no rank and finds this package even in a checkout."""
-    search_path = [str(Path(__file__).absolute().parents[2]), os.environ.get("PYTHONPATH")]
     variables = {name: value for name, value in os.environ.items() if not _OF_A_RANK.fullmatch(name)}
-    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))}
+    return variables | {"PYTHONPATH": python_path()}
 
 
 def first_host(node_list: str) -> str:

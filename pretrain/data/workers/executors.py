@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from pretrain import files
+from pretrain.config.paths import python_path
 from pretrain.data.workers.flags import WorkerFlags
 from pretrain.data.workers.stages import Stage
-from pretrain.distributed.launch_env import without_launcher
 
 
 def drive(stages: Sequence[Stage], flags: WorkerFlags, log: Path, alive: Connection, parents_end: Connection) -> None:
@@ -23,7 +23,7 @@ def drive(stages: Sequence[Stage], flags: WorkerFlags, log: Path, alive: Connect
     sys.stdout = sys.stderr = log.open("a", buffering=1, errors="backslashreplace")
     for descriptor in (1, 2):
         os.dup2(sys.stdout.fileno(), descriptor)
-    os.environ.update(PYTHONPATH=without_launcher()["PYTHONPATH"], TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
+    os.environ.update(PYTHONPATH=python_path(), TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
     ending = threading.Thread(target=_end_with_the_parent, args=(alive, flags, stages))
     ending.daemon = True
     ending.start()

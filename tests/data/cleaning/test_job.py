@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import signal
+import sys
 import time
 
 import psutil
@@ -13,7 +15,7 @@ from pretrain.commands.clean import clean
 from pretrain.commands.data import prepare
 from pretrain.data.cleaning.steps import Steps
 from pretrain.data.workers import pieces
-from tests import forks
+from tests import forks, jobs
 from tests.data.cleaning.conftest import contents, documents, prose, written
 from tests.launch.background import wait_until
 
@@ -102,10 +104,23 @@ def test_workers_prepare_the_cache_entry_of_one_process(tmp_path, capsys):
 
 
 @pytest.mark.full
-def test_ray_gives_the_local_result(cleaned, tmp_path, capsys):
+def test_ray_gives_the_local_result(tmp_path):
+    """Ray asks the clouds' metadata services where it runs, so it gets a network of its own, with nothing in it."""
     pytest.importorskip("ray")
+    offline = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or jobs.run([*offline, "true"]).returncode:
+        pytest.skip("needs network namespaces and iproute2")
+    data = written(tmp_path / "in.jsonl", [prose(number % 5000) for number in range(7000)])  # two pieces
     for name in ("local", "ray"):
-        cleaned(TEXTS[:80], name, executor=name, workers=2, similarity=1)
+        flags, tokenizer = ["--dataset", data, "--executor", name, "--workers", 2], ["--new_tokenizer", "bpe"]
+        for words in (
+            ["clean", "--output", tmp_path / name, "--similarity", 1],
+            ["prepare", "--cache_dir", tmp_path / f"{name}_cache", *tokenizer, "--vocab_size", 300],
+        ):
+            result = jobs.run([*offline, sys.executable, "-m", "pretrain", *words, *flags])
+            assert result.returncode == 0, result.stderr
     assert contents(tmp_path / "ray") == contents(tmp_path / "local")
-    written(tmp_path / "in.jsonl", TEXTS[:40])
-    assert prepared(tmp_path, "by_ray", capsys, executor="ray", workers=2) == prepared(tmp_path, "one", capsys)
+    local, by_ray = (
+        [x.read_bytes() for x in sorted(tmp_path.glob(f"{y}_cache/tokens/*/*.bin"))] for y in ("local", "ray")
+    )
+    assert len(local) == 3 and by_ray == local

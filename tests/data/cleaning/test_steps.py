@@ -41,7 +41,9 @@ def test_copies_go_and_the_first_stays_as_it_was(cleaned, tmp_path, log):
         {"text": "Hi", "reason": "exact_copy", "detail": "of train document 62", "document": 64},
         {"text": near[0], "reason": "near_copy", "detail": "of train document 4", "document": 65},
     ]
-    assert any(line.startswith("near_copy: 3 removed, such as\n  (of train document 4) W") for line in log)
+    assert any(
+        line.startswith(f"INFO near_copy: 3 removed, such as\n  (of train document 4) {near[0][:3]}") for line in log
+    )
     assert cleaned([*originals, *near, "Hi"], "exact", similarity="none")[1] == [*originals, *near]
 
 
