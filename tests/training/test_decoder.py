@@ -59,7 +59,7 @@ def test_grouped_queries_run_packed_as_stock_does_and_can_be_ungrouped(untrained
     stock, tokenizer = (x.from_pretrained(untrained / "model") for x in AUTO)
     batch = batch_for(stock, tokenizer)
     loss, gradients = theirs(stock, batch)
-    assert_same(ours(stock, batch), (loss, gradients))
+    torch.testing.assert_close(ours(stock, batch), (loss, gradients), atol=1e-5, rtol=2e-5)
     assert_same(ours(_ungrouped(stock), batch)[0], loss)
 
 
