@@ -45,8 +45,5 @@ def test_the_loss_and_its_gradients_are_those_of_fp64(name, probability):
     found, expected = (
         (x.detach(), *torch.autograd.grad(x * scale, leaves)) for x, leaves in ((loss, inputs), (exact_loss, exact))
     )
-    if name == "blocked fp32":  # like torch's own fp32 loss, it has 1 - p only to the rounding of the largest logit
-        tolerance = max(tolerance, torch.finfo(dtype).eps * float(weight.max()) / (1 - probability))
-    assert tolerance < 0.3  # so that zero is never near enough
     for value, wanted in zip(found, expected, strict=True):
         assert (value.double() - wanted).norm() <= tolerance * wanted.norm()

@@ -6,6 +6,7 @@ A block stays in the CPU's cache from matmul to exp. Logits are (vocabulary, tok
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pretrain.model.main_grad import MainGrad
@@ -13,6 +14,7 @@ from pretrain.model.main_grad import MainGrad
 _WORDS_PER_BLOCK = 2048
 # Below this, exp gives subnormal numbers, on which a CPU is many times slower.
 _LOWEST_EXPONENT = -60.0
+_LEFT_OUT = -1e30  # finite, since a block may hold nothing but a target
 
 
 def summed_cross_entropy(
@@ -34,22 +36,26 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         bias = weight.new_zeros(len(weight)) if bias is None else bias
         exps = hidden.new_empty(len(weight), len(hidden))
-        maxima, sums = [], []
-        for block, rows, biases in _blocks(exps, weight, bias):
-            maxima.append(torch.mm(rows, hidden.T, out=block).add_(biases[:, None]).amax(0))
+        maxima, sums, homes = [], [], targets // _WORDS_PER_BLOCK
+        # The targets are left out of the sums, so that 1 - p keeps its digits when p is near 1.
+        for number, (block, rows, biases) in enumerate(_blocks(exps, weight, bias)):
+            torch.mm(rows, hidden.T, out=block).add_(biases[:, None])
+            tokens = (homes == number).nonzero()[:, 0]
+            exps[targets[tokens], tokens] = _LEFT_OUT
+            maxima.append(block.amax(0))
             sums.append(block.sub_(maxima[-1]).clamp_(min=_LOWEST_EXPONENT).exp_().sum(0))
-        log_total = (torch.stack(maxima) + torch.stack(sums).log()).logsumexp(0)
+        log_others = (torch.stack(maxima) + torch.stack(sums).log()).logsumexp(0)
+        log_odds = log_others[: len(targets)] - (hidden[: len(targets)] * weight[targets]).sum(1) - bias[targets]
+        missing = F.pad(log_odds.sigmoid(), (0, len(hidden) - len(targets)))
         # A block's exponentials times its scale are the probabilities.
-        scales = (torch.stack(maxima) - log_total).exp()
-        scales[:, len(targets) :] = 0
+        scales = (torch.stack(maxima) - log_others).exp() * missing
         ctx.main_grad = main_grad
-        ctx.save_for_backward(hidden, weight, targets, exps, scales)
-        target_logits = (hidden[: len(targets)] * weight[targets]).sum(1) + bias[targets]
-        return (log_total[: len(targets)] - target_logits).sum()
+        ctx.save_for_backward(hidden, weight, targets, exps, scales, missing[: len(targets)])
+        return F.softplus(log_odds).sum()
 
     @staticmethod
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets, exps, scales = ctx.saved_tensors
+        hidden, weight, targets, exps, scales, missing = ctx.saved_tensors
         main_grad = ctx.main_grad or MainGrad(torch.empty_like(weight))
         beta = 0 if main_grad.claim() else 1
         hidden_grad, bias_grad = torch.zeros_like(hidden), weight.new_empty(len(weight))
@@ -58,8 +64,9 @@ class _CrossEntropy(torch.autograd.Function):
             torch.mv(block, scale, out=biases_grad)
             rows_grad.addmm_(block, hidden * scale[:, None], beta=beta)
             hidden_grad.addcmul_(block.T @ rows, scale[:, None])
-        hidden_grad[: len(targets)] -= weight[targets] * loss_grad
-        main_grad.total.index_add_(0, targets, hidden[: len(targets)] * -loss_grad)
-        bias_grad.index_add_(0, targets, -loss_grad.expand(len(targets)))
+        target_grad = missing * -loss_grad
+        hidden_grad[: len(targets)].addcmul_(weight[targets], target_grad[:, None])
+        main_grad.total.index_add_(0, targets, hidden[: len(targets)] * target_grad[:, None])
+        bias_grad.index_add_(0, targets, target_grad)
         weight_grad = None if ctx.main_grad else main_grad.total
         return hidden_grad, weight_grad, bias_grad if ctx.needs_input_grad[2] else None, None, None
