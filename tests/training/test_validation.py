@@ -68,7 +68,7 @@ def test_patience_and_the_best_model_survive_a_resume_and_pruning(held_out, tmp_
 def test_patience_waits_for_a_window_that_validation_lacks(held_out, tmp_path):
     flags = {"attention_window": 2, "widen_from": 0.5, "widen_until": 0.5, "num_iterations": 12, "lr": 0}
     run = train(**tiny(tmp_path, **flags, eval_every=1, patience=2, validation_dataset=held_out))
-    assert column(run, "step")[-1] == 7
+    assert column(run, "step")[-1] == 8  # steps 7 and 8 are the first two without the window
 
 
 @pytest.mark.parametrize(
