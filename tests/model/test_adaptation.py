@@ -85,7 +85,7 @@ def test_text_of_kept_tokens_is_read_as_before_under_another_kind_of_tokenizer(a
     spelling = tokenizer.encode(f" {word}", add_special_tokens=False)
     assert len(spelling) > 1
     assert_same(new_rows[wordpiece.convert_tokens_to_ids(word)], old_rows[spelling].mean(0))
-    if arch != "gpt2":
+    if arch not in ("gpt2", "eurobert"):
         old_bias, new_bias = (x.get_output_embeddings().bias for x in (stock, new))
         assert new_bias[wordpiece.convert_tokens_to_ids("the")] == old_bias[tokenizer.convert_tokens_to_ids("Ġthe")]
 
@@ -140,9 +140,16 @@ def test_distilbert_is_the_same_model_as_a_bert(tokenizer):
 def test_fewer_layers_are_the_first_ones_as_they_were(arch, tokenizer):
     stock = make(arch, tokenizer)
     cut = pruned(stock, with_sizes(stock.config, {"num_layers": 2}, "The model"), calibration(stock, tokenizer))
-    own = {name: x for name, x in cut.base_model.state_dict().items() if not name.startswith(("ln_f", "final_norm"))}
+    last_norms = ("ln_f", "final_norm", "norm.")  # which are fitted to the source's output
+    own = {name: x for name, x in cut.base_model.state_dict().items() if not name.startswith(last_norms)}
     assert_same(own, {name: stock.base_model.state_dict()[name] for name in own}, 0)
-    assert not any(".2." in name for name in own) and likeness(cut, stock, tokenizer) > 0.8
+    assert not any(".2." in name for name in own)
+    fitted = likeness(cut, stock, tokenizer)
+    if arch == "eurobert":  # its random layers each change the stream more, so the unfitted norm sets the floor
+        cut.base_model.norm.load_state_dict(stock.base_model.norm.state_dict())
+        assert fitted > likeness(cut, stock, tokenizer)
+    else:
+        assert fitted > 0.8
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -66,6 +66,7 @@ def test_each_architecture_and_kind_of_tokenizer(assert_same_under_both, encoder
         train(**tiny(tmp_path, arch + kind, arch=arch, new_tokenizer=kind, num_iterations=1, num_layers=4))
         for arch in architecture_names()
         for kind in KINDS
+        if arch != "eurobert"  # which 4.57 lacks
     ]
     folders = [*(run / "model" for run in runs), runs[0] / "tokenizer", adapted_modernbert(encoder, tmp_path)]
     alternating = with_keys(folders[-1], tmp_path / "alternating", layer_types=["full_attention"] * 2)

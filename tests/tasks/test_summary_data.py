@@ -101,7 +101,8 @@ def test_english_gets_the_librarys_own_scores():
 
 def test_each_score_and_the_oracle_take_the_best_reference():
     references = ["Soup old like cats.", "The cats like rice."]
-    assert rouge_scores([references], ["cats like old soup"]) == {"rouge1": 1, "rouge2": 1 / 3, "rougeL": 0.5}
+    best = {"rouge1": 1, "rouge2": 1 / 3, "rougeL": 0.5, "rougeLsum": 0.5}
+    assert rouge_scores([references], ["cats like old soup"]) == best
     assert greedy_oracle(["We saw a dog.", "The cats sleep."], ["A dog barked.", "The cats sleep."], 1) == [1]
 
 

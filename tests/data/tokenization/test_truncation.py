@@ -51,7 +51,7 @@ def test_no_encoder_hands_the_tokenizer_a_whole_long_text(trained, long_texts, e
         encoder = encoder_class(tokenizer, config, 32)
         examples = encoder.encode([Item("line 1", ("a cat", text), (text,), raw_text=text)])
         batch = examples.batch(examples.groups(10**6)[0])
-        return batch.ids.tolist(), batch.targets.tolist(), encoder.truncation_counts()
+        return batch.ids.tolist(), batch.targets.tobytes(), encoder.truncation_counts()
 
     monkeypatch.setattr(type(tokenizer), "__call__", measured)
     assert encoded(long_texts[0] * 100) == encoded(long_texts[0][:600])
