@@ -87,10 +87,9 @@ def memory(corpus: str, pairs: int = 50_000, model: str = "google/bert_uncased_L
                 "cache_dir": folder,
             }
             measured = measure([*PRETRAIN, "finetune", model], task="embedding", **flags)
-            table.append(
-                [f"{count:,}", f"{path.stat().st_size / 1e6:.0f}", f"{measured.seconds:.0f}", f"{measured.peak_gb:.2f}"]
-            )
-    print_table(["triples", "MB", "seconds", "peak GB"], table)
+            peaks = (f"{peak:.2f}" for peak in (measured.peak_gb, measured.peak_own_gb))
+            table.append([f"{count:,}", f"{path.stat().st_size / 1e6:.0f}", f"{measured.seconds:.0f}", *peaks])
+    print_table(["triples", "MB", "seconds", "peak GB", "mapped files aside"], table)
 
 
 if __name__ == "__main__":
