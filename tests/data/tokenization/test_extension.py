@@ -93,7 +93,11 @@ def test_a_published_tokenizer_keeps_its_class_and_ids(name, corpus):
     assert (after <= before).all() and after.sum() < before.sum()
     spelt = spellings(old, new)
     assert all(spelt[id_] == [id_] for id_ in range(len(old)))
-    assert all(len(spelt[id_]) > 1 for id_ in range(len(old), len(new)))
+    for id_ in range(len(old), len(new)):
+        if id_ in spelt:
+            assert len(spelt[id_]) > 1
+        else:  # it holds a character that the old vocabulary lacks
+            assert old.unk_token in old.tokenize(new.convert_ids_to_tokens(id_).removeprefix("##"))
 
 
 GREEK = ["η γάτα τρώει ψάρι", "the ψ of a kinase 龘", "ψάρι ψάρι ☃"] * 5
