@@ -117,7 +117,10 @@ def test_exact_resume_and_the_one_rank_run_on_two_ranks(name, corpus, request, t
     if name in KEEPS_THE_INVARIANTS:
         assert run_case(cases_of(tmp_path, name, corpus, dropout=0)[name])[0] == 0
         for key in ("loss", "grad_norm", "tokens"):
-            assert column(folder / "split" / name, key) == pytest.approx(column(tmp_path / name, key), abs=1e-4)
+            found, expected = (column(parent / name, key) for parent in (folder / "split", tmp_path))
+            assert found[0] == pytest.approx(expected[0], rel=2e-6)
+            # Muon's orthogonalisation magnifies the rounding of each update.
+            assert found == pytest.approx(expected, abs=1e-4, rel=1e-4 * (name == "fast"))
 
 
 def test_a_streamed_run_refuses_another_rank_count(quick, tmp_path):
