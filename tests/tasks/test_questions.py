@@ -14,6 +14,7 @@ import transformers
 from pretrain import RunStopped, UsageError, compare, finetune, predict
 from pretrain.commands.data import preview
 from pretrain.data.labelled.items import Item
+from pretrain.model.loading import hf_models
 from pretrain.tasks import task_class
 from pretrain.tasks.question_answering.answers import squad_scores
 from tests import forks, jobs
@@ -129,6 +130,13 @@ def test_two_ranks_give_the_same_run(encoder, flags, tmp_path, cases):
     for kind, stage in cases:
         for task in TASKS:
             jobs.assert_same_run(tmp_path / (task + stage + kind), alone[kind, task]["run"], tolerance=2e-5)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_dropout_0_reaches_a_head_with_a_rate_of_its_own(encoder, task):
+    config = hf_models.with_dropout(transformers.AutoConfig.from_pretrained(encoder("distilbert")), 0.0)
+    model = hf_models.new_model(config, task_class(task).auto_class)
+    assert {module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)} == {0}
 
 
 @pytest.mark.parametrize("task", TASKS)

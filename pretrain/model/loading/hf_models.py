@@ -24,6 +24,11 @@ _USUAL_DROPOUT_KEYS = (
     *("hidden_dropout_prob", "attention_probs_dropout_prob", "dropout", "attention_dropout"),
     *("dropout_rate", "summary_last_dropout"),
 )
+# These count only where a model has turned them on.
+_OPTIONAL_DROPOUT_KEYS = (
+    *("classifier_dropout", "classifier_dropout_prob", "cls_dropout", "pooler_dropout", "qa_dropout"),
+    *("seq_classif_dropout", "activation_dropout"),
+)
 _NO_LIMIT = 10**30  # as transformers' tokenizers write it
 
 
@@ -99,7 +104,8 @@ def longest_input(config: Any) -> int:
 
 def dropout_keys(config: Any) -> list[str]:
     architecture = family_of(config)
-    return [key for key in (architecture.dropout_keys if architecture else _USUAL_DROPOUT_KEYS) if hasattr(config, key)]
+    keys = [key for key in (architecture.dropout_keys if architecture else _USUAL_DROPOUT_KEYS) if hasattr(config, key)]
+    return keys + [key for key in _OPTIONAL_DROPOUT_KEYS if getattr(config, key, None)]
 
 
 def with_dropout(config: Any, rate: float) -> Any:
