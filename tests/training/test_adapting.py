@@ -65,7 +65,9 @@ def test_it_resumes_without_its_source_but_not_with_another_teacher(source, adap
 def test_two_ranks_give_the_same_run(configs, source, adapted, tmp_path):
     cases = {x: everything(tmp_path, source, name=x, ds_config=x, batch_size=4) for x in configs}
     if len(configs) > 1:
-        cases["split"] = continued(tmp_path, source, name="split", teacher=str(source), tensor_parallel=2)
+        # A key's bias has a gradient of zero, and with a smaller epsilon Adam would follow its rounding.
+        split = {"teacher": str(source), "tensor_parallel": 2, "adam_eps": 1e-6}
+        cases["split"] = continued(tmp_path, source, name="split", **split)
     assert [code for code, _ in run_cases(tmp_path, cases).values()] == [0] * len(cases)
     for name in configs:
         assert_same_run(tmp_path / name, adapted, 1e-4)
