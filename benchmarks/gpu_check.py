@@ -183,9 +183,9 @@ def check(parts: Parts, python: Path, size: Size, scratch: Path, is_rehearsal: b
             raise RuntimeError("torch sees no GPU; mend that, or give --rehearse to try the script on the CPU")
         return ", ".join(gpus) or "none, so the figures below say nothing of a GPU"
 
-    wheels = sorted((KIT / WHEELS).glob("*.whl"))
+    pinned = sorted({"==".join(path.name.split("-")[:2]) for path in (KIT / WHEELS).glob("*.whl")})
     install = [python, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile", "--ignore-installed"]
-    parts.run("install", 0.1, [*install, *wheels], last_line)
+    parts.run("install", 0.1, [*install, f"--find-links={KIT / WHEELS}", *pinned], last_line)
     names = "import json, torch.cuda as c; print(json.dumps([c.get_device_name(x) for x in range(c.device_count())]))"
     if not parts.run("GPUs", 0.1, [python, "-c", names], count_gpus) and not is_rehearsal:
         return

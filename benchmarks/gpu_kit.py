@@ -43,7 +43,8 @@ def gather(kit: Path, text: Path | None, python_version: str, machine: str) -> f
     pip("wheel", f"--wheel-dir={kit / WHEELS}", names=BUILT)
     platforms = [f"--platform={tag}_{machine}" for tag in ("manylinux_2_28", "manylinux_2_17", "manylinux2014")]
     target = [f"--python-version={python_version}", "--only-binary=:all:", *platforms]
-    pip("download", f"--dest={kit / WHEELS}", *target, names=DOWNLOADED)
+    for options in (target, ["--only-binary=:all:"]):  # the second are for a rehearsal on this machine
+        pip("download", f"--dest={kit / WHEELS}", *options, names=DOWNLOADED)
     size = sum(path.stat().st_size for path in kit.rglob("*") if path.is_file()) / 2**20
     if size > LARGEST_MIB:
         raise UsageError(f"The kit would take {size:.0f} MiB, and may take {LARGEST_MIB}; give a smaller --text")
