@@ -3,6 +3,7 @@
 import json
 import os
 import pkgutil
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -45,3 +46,7 @@ def run_all(cases, output):
     results = {name: run_case(case) for name, case in cases.items()}
     if os.environ["RANK"] == "0":
         output.write_text(json.dumps(results))
+
+
+if __name__ == "__main__":  # on another host, where no rank can be forked
+    run_all(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[1]).with_suffix(".out"))
