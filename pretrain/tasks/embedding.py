@@ -191,9 +191,10 @@ class Embedding(Finetuning):
         loss, ranks = 0.0, []
         for block in zip(vectors.tensor_split(cuts), targets.tensor_split(cuts), strict=True):
             loss += float(self._loss(*block)) / len(anchors)
-            cosines = similarities(*block)
-            # Ties count against the model, and so do cosines that are not numbers.
-            ranks.append((~(cosines < cosines.diagonal()[:, None])).sum(1).numpy())
+            for part in self._loss.at_each_width(block[0]):
+                cosines = similarities(part, block[1])
+                # Ties count against the model, and so do cosines that are not numbers.
+                ranks.append((~(cosines < cosines.diagonal()[:, None])).sum(1).numpy())
         return self._result(loss, self.scores(self._data.validation, np.concatenate(ranks)))
 
     def scores(self, items: Sequence[Item], logits: np.ndarray) -> dict[str, Any]:

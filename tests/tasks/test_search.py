@@ -74,6 +74,19 @@ def mean_ndcg(rankings):
     return np.mean([ndcg(list(map(str, own)), {str(36 + n): 1}, 10) for n, own in enumerate(rankings)])
 
 
+def test_a_matryoshka_model_is_validated_at_each_of_its_widths(encoder, files, tmp_path):
+    settings = QUICK | {"lr": 0, "epochs": 0.1, "matryoshka": "2", "checkpoint_dir": tmp_path}
+    held = [{"anchor": row["anchor"], "positive": row["positive"]} for row in triples(20, "held")]
+    data = files | {"validation_dataset": write_lines(tmp_path / "held.jsonl", held)}
+    result = finetune(encoder(), task="embedding", **data, **settings)
+    stock, mrr = sentence_transformer(result["model"]), []
+    for width in (32, 2):
+        texts = ([row[name] for row in held] for name in ("anchor", "positive"))
+        cosines = stock.similarity(*(stock.encode(x)[:, :width] for x in texts))
+        mrr.append(float((1 / (cosines >= cosines.diagonal()[:, None]).sum(1)).mean()))
+    assert abs(mrr[0] - mrr[1]) > 0.05 and result["mrr"] == pytest.approx(np.mean(mrr), abs=0.01)
+
+
 @pytest.mark.parametrize("name", ["kl", "margin_mse", "matryoshka"])
 def test_the_losses_and_gradients_are_those_of_sentence_transformers(encoder, tmp_path, name):
     from sentence_transformers.sentence_transformer import losses

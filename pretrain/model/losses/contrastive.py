@@ -36,11 +36,14 @@ class ContrastiveLoss:
     def __call__(self, vectors: Tensor, targets: Tensor) -> Tensor:
         (anchors, candidates), is_left_out = _places(targets), _is_no_negative(targets)
         losses = []
-        for part in (vectors, *(F.normalize(vectors[:, :width]) for width in self.widths)):
+        for part in self.at_each_width(vectors):
             logits = part[anchors] @ part[candidates].T / self.temperature
             loss = -F.log_softmax(logits.masked_fill(is_left_out, -math.inf), 1).diagonal()
             losses.append((self._distilled(loss, logits, is_left_out, targets) if self.distillation else loss).sum())
         return torch.stack(losses).mean()
+
+    def at_each_width(self, vectors: Tensor) -> list[Tensor]:
+        return [vectors, *(F.normalize(vectors[:, :width]) for width in self.widths)]
 
     def _distilled(self, plain: Tensor, logits: Tensor, is_left_out: Tensor, targets: Tensor) -> Tensor:
         (anchors, candidates), rows = _places(targets), (targets[:, 0] == ANCHOR).cumsum(0)
