@@ -15,6 +15,10 @@ from pretrain.config.spec import specs_of
 _TUNED_STEPS = 400
 # At this share of that rate, weight decay alone keeps the weights small, however long the run (Kosson et al., 2024).
 _LOWEST_SHARE = 1 / 3
+# Weight decay's timescale, in epochs, for a corpus of as many tokens as the layers have weights.
+_TIMESCALE_EPOCHS, _SHORTEST_TIMESCALE_STEPS = 24, 100
+# A run that is shorter than this many timescales ends before it overfits.
+_TIMESCALES_TO_OVERFIT = 4
 _TOKENS_MULTIPLE = 2048
 # A GPU needs the first to be busy. Beyond the second, a step takes more micro-steps.
 _GPU_MICRO_BATCHES = (16_384, 32_768)
@@ -40,9 +44,14 @@ def for_size(recipe: Mapping[str, Any], sizes: Mapping[str, Any], optimizer: str
 
 
 def for_length(
-    flags: Flags, typed: Mapping[str, Any], plan: BatchPlan, on_gpu: bool, steps_for: Callable[[float], int]
+    flags: Flags,
+    typed: Mapping[str, Any],
+    plan: BatchPlan,
+    on_gpu: bool,
+    steps_for: Callable[[float], int],
+    corpus_tokens: float | None,
 ) -> dict[str, Any]:
-    """Return the batch and rate that suit a new run's length and device, unless they are among the `typed` flags.
+    """Return the batch, rate and weight decay that suit a new run's length and device, except those in `typed`.
 
     `plan` is the batch that `flags` give, and `steps_for` counts its steps in a number of epochs.
     """
@@ -63,7 +72,21 @@ def for_length(
         # Muon's weights grow as a random walk, and large ones saturate attention and fine-tune badly.
         share = max(_LOWEST_SHARE, math.sqrt(_TUNED_STEPS / steps))
         values["lr"] = max(flags.min_lr, _rounded(flags.lr * share))
+    if flags.optimizer == "muon" and "weight_decay" not in typed and corpus_tokens and steps < math.inf:
+        timescale, lr = _timescale(flags, corpus_tokens, per_step), values.get("lr", flags.lr)
+        if lr and steps > _TIMESCALES_TO_OVERFIT * timescale:
+            values["weight_decay"] = max(flags.weight_decay, _rounded(1 / (lr * timescale)))
     return values
+
+
+def _timescale(flags: Flags, corpus_tokens: float, per_step: float) -> float:
+    """Return the steps over which weight decay should forget an update, so that a repeated corpus is not memorised.
+
+    Decoupled decay averages the updates of the last 1 / (rate x decay) steps, and that span carries over between runs
+    when it is counted in epochs (Wang and Aitchison, 2024). The more weights a token has, the shorter it must be.
+    """
+    epochs = _TIMESCALE_EPOCHS * math.sqrt(corpus_tokens / _layer_weights(flags))
+    return max(_SHORTEST_TIMESCALE_STEPS, epochs * corpus_tokens / per_step)
 
 
 def _batch(plan: BatchPlan, on_gpu: bool, tokens: float, most_steps: float) -> tuple[int, int]:
@@ -83,8 +106,11 @@ def _batch(plan: BatchPlan, on_gpu: bool, tokens: float, most_steps: float) -> t
 
 def tokens_per_second(flags: Flags, on_gpu: bool) -> float:
     flops, most = _GPU_SPEED if on_gpu else _CPU_SPEED
-    weights = flags.num_layers * flags.h_dim * (4 * flags.h_dim + 3 * flags.ff_dim)
-    return min(most, flops / (6 * weights))
+    return min(most, flops / (6 * _layer_weights(flags)))
+
+
+def _layer_weights(flags: Flags) -> int:
+    return flags.num_layers * flags.h_dim * (4 * flags.h_dim + 3 * flags.ff_dim)
 
 
 def _whole(tokens: float) -> int:

@@ -28,7 +28,7 @@ from pretrain.text import table
 
 # Of a GPU's or a machine's memory, since the estimate can be low.
 USABLE_FRACTION = 0.9
-_BY_LENGTH = ("tokens_per_batch", "gradient_accumulation_steps", "lr")  # what `scaling.for_length` sets
+_BY_LENGTH = ("tokens_per_batch", "gradient_accumulation_steps", "lr")  # these follow from the epochs
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ def make_plan(values: Mapping[str, Any]) -> Plan:
     spec = resolve(start, subject, _devices(machines, tensor_size))
     flags, template, typed = replace(spec.flags, streaming=is_streamed), spec.ds_template, request.typed
     work = Workload(flags, subject.model, subject.text, spec.split, spec.dtype, machines)
+    if flags.streaming and flags.weight_decay != start.flags.weight_decay:  # a stream doesn't know its size
+        values["weight_decay"] = flags.weight_decay
     if flags.streaming and flags.epochs:
         values.pop("epochs", None)
         values |= {

@@ -72,6 +72,10 @@ class PlannedTask:
     def weight_count(self) -> int:
         return self.model.parameters
 
+    @property
+    def corpus_tokens(self) -> float | None:
+        return self.text.tokens
+
     def steps_for(self, epochs: float, plan: BatchPlan) -> int:
         if not self.text.tokens:
             raise UsageError("--epochs needs the corpus's size; give --corpus_tokens, as `pretrain prepare` prints it")

@@ -21,7 +21,7 @@ def fitted(ranks=1, on_gpu=False, corpus_tokens=None, **values):
     def steps_for(epochs):
         return math.ceil(epochs * corpus_tokens / plan.per_step)
 
-    return replace(flags, **scaling.for_length(flags, request.typed, plan, on_gpu, steps_for))
+    return replace(flags, **scaling.for_length(flags, request.typed, plan, on_gpu, steps_for, corpus_tokens))
 
 
 @pytest.mark.parametrize(
@@ -69,6 +69,35 @@ def test_the_batch_and_rate_follow_the_length_and_the_device(values, expected):
     assert (flags.tokens_per_batch, flags.gradient_accumulation_steps, flags.lr) == expected
 
 
+SMALL_CORPUS = {"model_size": "tiny", "corpus_tokens": 60_000}
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (SMALL_CORPUS | {"epochs": 200}, 2.1),
+        (SMALL_CORPUS | {"num_iterations": 6000}, 2.1),
+        (SMALL_CORPUS | {"train_minutes": 10}, 2.1),
+        (SMALL_CORPUS | {"epochs": 200, "lr": 1e-3}, 4.2),
+        ({"corpus_tokens": 60_000, "epochs": 200}, 5),
+        ({"model_size": "base", "corpus_tokens": 15e6, "epochs": 200, "on_gpu": True}, 0.67),
+        (SMALL_CORPUS | {"epochs": 30}, 0.1),
+        ({"corpus_tokens": 1e9, "epochs": 200, "on_gpu": True}, 0.1),
+        ({"num_iterations": 6000}, 0.1),
+        (SMALL_CORPUS | {"epochs": 200, "weight_decay": 0.05}, 0.05),
+        (SMALL_CORPUS | {"epochs": 200, "lr": 0}, 0.1),
+        (SMALL_CORPUS | {"epochs": 200, "optimizer": "adam"}, 0.01),
+    ],
+)
+def test_weight_decay_rises_where_a_run_would_memorise_its_corpus(values, expected):
+    assert fitted(**values).weight_decay == expected
+
+
+def test_the_plan_of_a_stream_hands_its_weight_decay_to_the_command():
+    plan = make_plan(SMALL_CORPUS | {"recipe": "fast", "num_gpus": 1, "epochs": 200, "streaming": True})
+    assert f"--weight_decay {plan.work.flags.weight_decay}" in plan.command and plan.work.flags.weight_decay > 1
+
+
 @given(st.floats(9.1, 12.3), st.sampled_from([1, 2, 8, 32]), st.sampled_from(["small", "base", "large"]))
 def test_a_long_run_has_a_batch_near_those_of_published_ones(exponent, ranks, size):
     flags = fitted(ranks, True, 10**exponent, epochs=1, model_size=size)
@@ -87,4 +116,5 @@ def test_a_run_stores_the_fitted_values_and_a_resume_keeps_them(tmp_path):
     assert [code for code, _ in jobs.run_cases(tmp_path, cases).values()] == [143, 0]
     stored = files.read_json(tmp_path / "run" / "hparams.json")
     assert (stored["tokens_per_batch"], stored["gradient_accumulation_steps"], stored["lr"]) == (2048, 3, 2e-3)
+    assert stored["weight_decay"] == 0.28  # the minutes repeat this small corpus many times
     assert jobs.column(tmp_path / "run", "tokens") == pytest.approx([x * 2 * 3 * 2048 for x in (1, 2, 3)], rel=0.02)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pretrain.config import deepspeed_file, scaling, zero_choice
@@ -42,7 +43,8 @@ class New(Start):
 
     def fitted(self, flags: Flags, subject: "Subject", devices: "Devices") -> Flags:
         plan, memory = self.batch_plan(flags, devices.ranks), devices.gpu_memory
-        values = scaling.for_length(flags, self.typed, plan, bool(memory), lambda x: subject.steps_for(x, plan))
+        steps_for = partial(subject.steps_for, plan=plan)
+        values = scaling.for_length(flags, self.typed, plan, bool(memory), steps_for, subject.corpus_tokens)
         if memory and flags.fits_ds_config and "ds_config" not in self.given:
             values["ds_config"] = zero_choice.fastest_that_fits(flags, subject.weight_count, devices.ranks, memory)
         return replace(flags, **values)

@@ -71,6 +71,11 @@ class Task(ABC):
         with torch.device("meta"):
             return self.build_model().weight_count
 
+    @property
+    def corpus_tokens(self) -> float | None:
+        """An epoch of pretraining has this many tokens, if they are counted."""
+        return None
+
     @abstractmethod
     def build_model(self) -> PackedModel:
         """Make the module, with empty weights, whose forward pass gives a micro-batch's summed loss."""

@@ -127,6 +127,10 @@ class Pretraining(Task):
         ids = np.resize(Vocabulary.of(self.spec.tokenizer).ordinary_ids, count * longest).astype(np.int64)
         return self.collate(Sequences(ids, np.full(count, longest), splitmix64(np.arange(count))))
 
+    @property
+    def corpus_tokens(self) -> float | None:
+        return self._data.sampler.tokens if isinstance(self._data.sampler, GlobalSampler) else None
+
     def steps_for(self, epochs: float, plan: BatchPlan) -> int:
         assert isinstance(self._data.sampler, GlobalSampler)
         return self._data.sampler.steps_for(epochs, plan)
