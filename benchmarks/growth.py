@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from pathlib import Path
-from statistics import fmean, median, stdev
+from statistics import fmean, median
 from typing import Any
 
 import fire
@@ -12,6 +12,7 @@ import yaml
 from matplotlib.figure import Figure
 
 from benchmarks.measuring import PRETRAIN, measure, print_table
+from pretrain.comparison.records import score_cell, seed_means, summarised
 from pretrain.experiment.metrics import read_rows
 
 SUITE = Path(__file__).with_name("suite.yaml")
@@ -46,8 +47,7 @@ def score(model: str, data_dir: str, output: str, tasks: tuple[str, ...] = (), *
 def _columns(tasks: dict[str, Any]) -> dict[str, list[float]]:
     """Return each task's score by seed. The misleading pairs are a part of SNLI, so they stay out of the mean."""
     columns = {name: [result[task["metrics"][0]] for result in task["results"]] for name, task in tasks.items()}
-    seeds = range(max(map(len, columns.values())))
-    columns["Mean"] = [fmean(scores[seed % len(scores)] for scores in columns.values()) for seed in seeds]
+    columns["Mean"] = seed_means(list(columns.values()))
     if "SNLI" in tasks:
         columns[MISLEADING] = [result["test_sets"][MISLEADING]["accuracy"] for result in tasks["SNLI"]["results"]]
     return columns
@@ -57,8 +57,7 @@ def _tokens(model: str) -> int | None:
     """Return the tokens that a run has trained on: none for random weights, and unknown for another's model."""
     if model.endswith("(random weights)"):
         return 0
-    is_run = Path(model, "metrics.jsonl").exists()
-    return max(row.get("tokens", 0) for row in read_rows(Path(model))) if is_run else None
+    return max((row.get("tokens", 0) for row in read_rows(Path(model))), default=None)
 
 
 def _draw(models: dict[str, dict[str, list[float]]], path: str) -> None:
@@ -84,7 +83,7 @@ def report(*outputs: str, plot: str | None = None) -> None:
             tasks[record["name"]] |= record["tasks"]
     models = {name: _columns(own) for name, own in tasks.items()}
     rows = [
-        [name, *(f"{fmean(x):.3f}" + (f" ± {stdev(x):.3f}" if len(x) > 1 else "") for x in columns.values())]
+        [name, *(score_cell(**summarised(scores), decimals=3) for scores in columns.values())]
         for name, columns in models.items()
     ]
     print_table(["Model", *next(iter(models.values()))], rows)

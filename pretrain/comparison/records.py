@@ -15,7 +15,7 @@ Outcomes = Mapping["Trial", tuple[float | None, list[dict[str, Any]]]]  # the le
 
 def task_record(name: str, outcomes: Outcomes) -> Record:
     ((trial, (lr, results)),) = outcomes.items()
-    summaries = {metric: _summary([result[metric] for result in results]) for metric in trial.compared_metrics}
+    summaries = {metric: summarised([result[metric] for result in results]) for metric in trial.compared_metrics}
     by_metric = {key: {metric: summary[key] for metric, summary in summaries.items()} for key in ("mean", "spread")}
     return {"name": name, **by_metric, "lr": lr, "results": results}
 
@@ -26,20 +26,20 @@ def suite_record(name: str, outcomes: Outcomes) -> Record:
     for trial, (lr, results) in outcomes.items():
         names = results[0].get("test_sets", ())
         test_sets = {key: [trial.score(result["test_sets"][key]) for result in results] for key in names}
-        scores.append(_seed_means(list(test_sets.values())) if test_sets else list(map(trial.score, results)))
-        parts = {"test_sets": {key: _summary(values) for key, values in test_sets.items()}} if test_sets else {}
+        scores.append(seed_means(list(test_sets.values())) if test_sets else list(map(trial.score, results)))
+        parts = {"test_sets": {key: summarised(values) for key, values in test_sets.items()}} if test_sets else {}
         details = {"metrics": list(trial.metrics), "lr": lr, **parts, "results": results}
-        tasks[trial.name] = _summary(scores[-1]) | details
-    return {"name": name, **_summary(_seed_means(scores)), "tasks": tasks}
+        tasks[trial.name] = summarised(scores[-1]) | details
+    return {"name": name, **summarised(seed_means(scores)), "tasks": tasks}
 
 
-def _seed_means(scores: list[list[float]]) -> list[float]:
+def seed_means(scores: list[list[float]]) -> list[float]:
     """Average lists of scores by seed. A score that depends on no seed comes alone, and stands for them all."""
     seeds = range(max(map(len, scores)))
     return [statistics.fmean(values[seed % len(values)] for values in scores) for seed in seeds]
 
 
-def _summary(values: Sequence[float]) -> Record:
+def summarised(values: Sequence[float]) -> Record:
     return {"mean": statistics.fmean(values), "spread": statistics.stdev(values) if len(values) > 1 else None}
 
 
@@ -51,12 +51,14 @@ def comparison_table(records: Sequence[Record]) -> str:
         return table([row for row in rows if any(row[1:])])
     header = ["model", *records[0]["mean"], "seeds", "lr"]
     baselines = records[0]["results"][0].get("baselines", {})
-    untrained = [[name, *(_cell(x[metric], None, 4) for metric in records[0]["mean"])] for name, x in baselines.items()]
+    untrained = [
+        [name, *(score_cell(x[metric], None, 4) for metric in records[0]["mean"])] for name, x in baselines.items()
+    ]
     return table([header, *map(_task_row, records), *untrained])
 
 
 def _task_row(record: Record) -> list[str]:
-    cells = [_cell(mean, record["spread"][metric], 4) for metric, mean in record["mean"].items()]
+    cells = [score_cell(mean, record["spread"][metric], 4) for metric, mean in record["mean"].items()]
     return [record["name"], *cells, str(len(record["results"])), _rate(record["lr"])]
 
 
@@ -68,13 +70,13 @@ def suite_columns(records: Sequence[Record]) -> list[list[str]]:
             column = [name if test_set is None else f"{name} {test_set}", "+".join(first["metrics"])]
             for task in (record["tasks"][name] for record in records):
                 summary = task if test_set is None else task["test_sets"][test_set]
-                column += [_cell(summary["mean"], summary["spread"], 3), _rate(task["lr"])]
+                column += [score_cell(summary["mean"], summary["spread"], 3), _rate(task["lr"])]
             columns.append(column)
-    means = (cell for record in records for cell in (_cell(record["mean"], record["spread"], 3), ""))
+    means = (cell for record in records for cell in (score_cell(record["mean"], record["spread"], 3), ""))
     return [*columns, ["mean", "", *means]]
 
 
-def _cell(mean: float, spread: float | None, decimals: int) -> str:
+def score_cell(mean: float, spread: float | None, decimals: int) -> str:
     return f"{mean:.{decimals}f}" + ("" if spread is None else f" ± {spread:.{decimals}f}")
 
 
