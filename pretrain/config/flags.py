@@ -133,7 +133,7 @@ class ModelFlags:
     dropout: float = flag(0.1, "Dropout of attention and hidden states.", below_one())
     init_from: str | None = flag(None, "Go on from this hub model, model folder or run.")
     frequency_bias: bool = flag(False, "Start the output bias at the corpus's log token frequencies.")
-    rescale_export: bool = flag(False, "Export a ModernBERT with small weights, as fine-tuning expects.", resume=_FREE)
+    rescale_export: bool = flag(False, "Export a pre-norm model with small weights, for fine-tuning.", resume=_FREE)
     sampled_vocabulary: int | None = flag(
         None, "Sampled softmax: score this many vocabulary entries a step.", at_least(16)
     )

@@ -20,13 +20,15 @@ from pretrain.model.adaptation.modules import Role, matrix_of, roles_of
 from pretrain.model.adaptation.positions import with_length
 from pretrain.model.adaptation.pruning import pruned
 from pretrain.model.adaptation.sizes import with_sizes
-from pretrain.model.adaptation.source import converted
+from pretrain.model.adaptation.source import converted, first_model
 from pretrain.model.adaptation.vocabulary import with_vocabulary
 from pretrain.model.loading import hf_models
+from pretrain.model.loading.pretrained import StoredModel
 from tests.data.tokenization.conftest import ENGLISH
 from tests.model.test_parity import assert_same, batch_for, loss_and_gradients, make, padded
 
 ARCHS = architecture_names()
+PRE_NORM = ("modernbert", "eurobert", "gpt2")
 TEXT = "the value of the object"
 
 
@@ -208,6 +210,31 @@ def test_the_channels_that_stay_take_over_from_their_copies(arch, tokenizer):
     cut = pruned(stock, with_sizes(stock.config, {"ff_dim": 32}, "The model"), calibration(stock, tokenizer))
     found, wanted = (states(x, tokenizer) for x in (cut, stock))
     assert (found - wanted).norm() < 0.03 * wanted.norm()
+
+
+@pytest.mark.parametrize("arch", PRE_NORM)
+def test_a_cut_has_weights_of_their_first_size_unless_its_layers_are_whole(arch, tokenizer, tmp_path):
+    stock = make(arch, tokenizer)
+    stock.save_pretrained(tmp_path)
+    stored, auto_class = StoredModel(str(tmp_path)), f"AutoModelFor{'Causal' if arch == 'gpt2' else 'Masked'}LM"
+    configs = [with_sizes(stock.config, sizes, "The model") for sizes in ({"ff_dim": 32}, {"num_layers": 2})]
+    cut, whole = (first_model(stored, auto_class, x, tokenizer, lambda: calibration(stock, tokenizer)) for x in configs)
+    assert max(x.std() for x in feed_forward_outputs(cut)) < 3 * stock.config.initializer_range
+    assert likeness(cut, pruned(stock, configs[0], calibration(stock, tokenizer)), tokenizer) > 0.999
+    assert torch.equal(feed_forward_outputs(whole)[0], feed_forward_outputs(stock)[0])
+
+
+@pytest.mark.parametrize("arch", PRE_NORM)
+def test_the_last_layer_does_not_grow_to_the_size_of_those_that_are_dropped(arch, tokenizer):
+    stock = make(arch, tokenizer)
+    feed_forward_outputs(stock)[-1].mul_(1000)
+    config = with_sizes(stock.config, {"num_layers": 2, "ff_dim": 32}, "The model")
+    first, last = feed_forward_outputs(pruned(stock, config, calibration(stock, tokenizer)))
+    assert last.norm() < 5 * first.norm()
+
+
+def feed_forward_outputs(model):
+    return [matrix_of(model.get_submodule(name)) for name, role in roles_of(model).items() if role is Role.FF_OUT]
 
 
 @torch.no_grad()

@@ -130,7 +130,7 @@ class _Reconstruction:
             matrix_of(module).copy_(self._kept_outputs(name, self._kept_inputs(name, own).T).T)
             if role in WRITERS:
                 # Aiming at the whole stream makes up for what was dropped before. Its rare huge rows count as one.
-                stream = torch.cat(self._inputs.pop(self._next_norm[name]))
+                stream = self._stream_at(self._next_norm[name])
                 _fit_linear(module, inputs, stream - self._residual, 1 / (stream.norm(dim=1) + 1e-6))
             else:
                 _fit_linear(module, inputs, torch.cat(self._outputs.pop(name)))
@@ -138,6 +138,14 @@ class _Reconstruction:
         if role in NORMS:
             self._residual = output if role is Role.POST_NORM else inputs
         return output
+
+    def _stream_at(self, norm: str) -> Tensor:
+        """Return the source's residual stream where this norm reads it."""
+        stream = torch.cat(self._inputs.pop(norm))
+        if layer_of(norm) is None and self._model.config.num_hidden_layers < self._source.config.num_hidden_layers:
+            # A pre-norm stream grows with depth. At its last size, one module's output would drown all the others.
+            stream *= self._residual.norm(dim=1).median() / stream.norm(dim=1).median()
+        return stream
 
 
 def _forward(model: Any, batch: Batch) -> None:

@@ -15,6 +15,7 @@ from pretrain.model.adaptation.pruning import pruned
 from pretrain.model.adaptation.vocabulary import transferred, with_vocabulary
 from pretrain.model.loading import hf_models
 from pretrain.model.loading.pretrained import StoredModel
+from pretrain.model.loading.rescaling import rescaled
 
 # It is called only if the corpus is needed.
 Calibrator = Callable[[], Calibration]
@@ -41,9 +42,14 @@ def first_model(stored: StoredModel, auto_class: str, config: Any, tokenizer: An
     before, after = hf_models.size_flags(own), hf_models.size_flags(config)
     if before == after:
         return model
-    changes = ", ".join(f"{name} {before[name]} to {after[name]}" for name in before if before[name] != after[name])
-    logger.info(f"Cutting {stored.what} from {changes}")
-    return pruned(model, config, calibrator())
+    changed = [name for name in before if before[name] != after[name]]
+    logger.info(f"Cutting {stored.what} from {', '.join(f'{x} {before[x]} to {after[x]}' for x in changed)}")
+    model = pruned(model, config, calibrator())
+    if changed != ["num_layers"]:  # whole layers are copied exactly
+        # Published weights are too large for a usual rate to move. The norms keep their epsilon, a far smaller change
+        # than the cut.
+        model.load_state_dict(rescaled(config, model.state_dict())[1])
+    return model
 
 
 def converted(model: Any, old: Any, new: Any, length: int, calibrator: Calibrator, what: str) -> Any:
