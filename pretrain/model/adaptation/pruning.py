@@ -18,6 +18,7 @@ from pretrain.batch import Batch
 from pretrain.model.adaptation.calibration import CPU, Calibration, joined
 from pretrain.model.adaptation.importance import Selection, select
 from pretrain.model.adaptation.modules import NORMS, WRITERS, Role, layer_of, matrix_of, normalised, roles_of, watching
+from pretrain.model.adaptation.sizes import keeps_whole_layers
 from pretrain.model.architectures import family_of
 from pretrain.model.loading.hf_models import empty_model, filled_model, size_flags
 from pretrain.model.packing import PackedBatch
@@ -36,7 +37,7 @@ def pruned(source: Any, config: Any, calibration: Calibration) -> Any:
     model, weights = empty_model(config).eval(), source.eval().state_dict()
     for name, weight in model.named_parameters():
         weight.copy_(weights[name] if weights[name].shape == weight.shape else torch.zeros(()))
-    if size_flags(config) | {"num_layers": 0} == size_flags(source.config) | {"num_layers": 0}:
+    if keeps_whole_layers(size_flags(source.config), size_flags(config)):
         selection = Selection.of_full_width(config, [])
     else:
         selection = select(source, config, calibration.batches(_RANKING_TOKENS))

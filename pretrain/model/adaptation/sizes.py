@@ -36,7 +36,7 @@ def with_sizes(config: Any, asked: Mapping[str, Any], what: str) -> Any:
             f"can't be cut from the {'rotary ' * is_rotary}heads of {own_head_size} that {what} has; try --h_dim "
             f"{heads * own_head_size} --num_heads {heads}"
         )
-    if hasattr(config, "num_key_value_heads") and sizes | {"num_layers": 0} != size_flags(config) | {"num_layers": 0}:
+    if hasattr(config, "num_key_value_heads") and not keeps_whole_layers(size_flags(config), sizes):
         config.num_key_value_heads = sizes["num_heads"]
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[: sizes["num_layers"]]
@@ -44,6 +44,11 @@ def with_sizes(config: Any, asked: Mapping[str, Any], what: str) -> Any:
     config.hidden_size = sizes["h_dim"]
     setattr(config, "n_inner" if hasattr(config, "n_inner") else "intermediate_size", sizes["ff_dim"])
     return config
+
+
+def keeps_whole_layers(before: dict[str, int], after: dict[str, int]) -> bool:
+    """A cut that changes only the number of layers copies those that stay exactly."""
+    return before | {"num_layers": 0} == after | {"num_layers": 0}
 
 
 def _sizes(own: dict[str, int], asked: dict[str, int], what: str) -> dict[str, int]:

@@ -12,6 +12,7 @@ from pretrain.model.adaptation.calibration import Calibration
 from pretrain.model.adaptation.distilbert import as_bert
 from pretrain.model.adaptation.positions import position_tables, tiled, with_length
 from pretrain.model.adaptation.pruning import pruned
+from pretrain.model.adaptation.sizes import keeps_whole_layers
 from pretrain.model.adaptation.vocabulary import transferred, with_vocabulary
 from pretrain.model.loading import hf_models
 from pretrain.model.loading.pretrained import StoredModel
@@ -42,10 +43,10 @@ def first_model(stored: StoredModel, auto_class: str, config: Any, tokenizer: An
     before, after = hf_models.size_flags(own), hf_models.size_flags(config)
     if before == after:
         return model
-    changed = [name for name in before if before[name] != after[name]]
-    logger.info(f"Cutting {stored.what} from {', '.join(f'{x} {before[x]} to {after[x]}' for x in changed)}")
+    changes = ", ".join(f"{name} {before[name]} to {after[name]}" for name in before if before[name] != after[name])
+    logger.info(f"Cutting {stored.what} from {changes}")
     model = pruned(model, config, calibrator())
-    if changed != ["num_layers"]:  # whole layers are copied exactly
+    if not keeps_whole_layers(before, after):
         # Published weights are too large for a usual rate to move. The norms keep their epsilon, a far smaller change
         # than the cut.
         model.load_state_dict(rescaled(config, model.state_dict())[1])
